@@ -1,0 +1,158 @@
+"""The shell's verbs. They are thin, and their options are generated from `tutee.options`."""
+
+import gc
+import json
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+import tutee
+from tutee import options
+from tutee.errors import TuteeError, counted, flag, printable
+
+REPEATABLE = ("teacher", "fallback")
+
+
+def _takes(model: type[options.Options]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Give a command the model's options, the needed ones first. Their values stay text until the model parses them."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        first = ("teacher", "student", "data", "out", "unlabelled", "eval_data")
+        names = sorted(model.model_fields.keys() - {"model"}, key=[*first, *model.model_fields].index)
+        for name in reversed(names):
+            field = model.model_fields[name]
+            is_switch = field.annotation in (bool, bool | None)
+            usual = (
+                ""
+                if field.is_required() or is_switch or field.default in (None, "auto", [])
+                else f" Default: {field.default}."
+            )
+            command = click.option(
+                f"{flag(name)}/--no-{flag(name)[2:]}" if is_switch else flag(name),
+                name,
+                default=None,
+                multiple=name in REPEATABLE and field.annotation is Any,
+                metavar=None if is_switch else name.rpartition("_")[2].upper(),
+                help=f"{field.description}{usual}",
+            )(command)
+        return command
+
+    return decorate
+
+
+def _given(values: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: (list(value) if len(value) > 1 else value[0]) if isinstance(value, tuple) else value
+        for name, value in values.items()
+        if value not in (None, ())
+    }
+
+
+def _verb(name: str) -> Any:
+    """The Python twin. Importing torch makes a million objects, which the collector need not keep visiting."""
+    gc.disable()
+    try:
+        return getattr(tutee, name)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def _show(text: object, report: Path | None = None) -> None:
+    click.echo(printable(str(text)))
+    if report:
+        click.echo(printable(f"\nReport: {report}"))
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(tutee.__version__, prog_name="tutee")
+def cli() -> None:
+    """Distil a slow or costly model into a small one, and get an honest verdict on it."""
+
+
+@cli.command()
+@click.argument("run_file", required=False)
+@_takes(options.TrainOptions)
+def train(run_file: str | None, **values: Any) -> None:
+    """Distil a teacher into a student.
+
+    Options may also come from a YAML file. The same command resumes an unfinished run.
+    """
+    from tutee.workflows.run_file import merged
+
+    out = options.TrainOptions.parse(merged(run_file, _given(values))).out
+    if out is None:
+        raise TuteeError("--out is needed. It is the folder for the student and its report.")
+    _show(_verb("train")(run_file, **_given(values)).report, out / "report.html")
+
+
+@cli.command()
+@click.argument("model")
+@_takes(options.PredictOptions)
+def predict(model: str, **values: Any) -> None:
+    """Print a JSON line for each row: its label and the confidence."""
+    sys.stdout.writelines(json.dumps(row) + "\n" for row in _verb("predict")(model, **_given(values)))
+
+
+@cli.command()
+@click.argument("model")
+@_takes(options.EvaluateOptions)
+def evaluate(model: str, **values: Any) -> None:
+    """Score a model on labels or against a teacher, without training."""
+    _show(_verb("evaluate")(model, **_given(values)), values["out"] and Path(values["out"], "report.html"))
+
+
+@cli.command()
+@click.argument("run_file", required=False)
+@_takes(options.StudyOptions)
+def study(run_file: str | None, **values: Any) -> None:
+    """Measure, over seeds, where the gain comes from."""
+    _show(_verb("study")(file=run_file, **_given(values)))
+
+
+@cli.command()
+@_takes(options.DemoOptions)
+def demo(**values: Any) -> None:
+    """Distil a network for handwritten digits, offline."""
+    _show(_verb("demo")(**_given(values)).report, options.DemoOptions.parse(values).out / "report.html")
+
+
+@cli.group()
+def cache() -> None:
+    """List or clear the stored outputs of teachers."""
+
+
+@cache.command("list")
+@_takes(options.CacheOptions)
+def list_cache(**values: Any) -> None:
+    """Show each teacher in the cache."""
+    entries = tutee.list_cache(**_given(values))
+    _show(f"{counted(len(entries), 'teacher')} in {options.CacheOptions.parse(values).cache_folder()}")
+    for entry in entries:
+        _show(
+            "{id}  {precision}  {rows:>11,} rows  {bytes:>13,} bytes  {teacher}".format(**entry)
+            + " (paid)" * entry["paid"]
+        )
+
+
+@cache.command("clear")
+@_takes(options.ClearOptions)
+def clear_cache(**values: Any) -> None:
+    """Remove stored outputs, sparing those that may have cost money."""
+    removed = tutee.clear_cache(**_given(values))
+    _show(
+        f"Removed {counted(sum(entry['rows'] for entry in removed), 'row')} of {counted(len(removed), 'teacher')}."
+    )
+    if spared := [entry for entry in tutee.list_cache(cache_dir=values["cache_dir"]) if entry["paid"]]:
+        _show(f"Kept the answers of {counted(len(spared), 'callable teacher')}; --paid removes them too.")
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        cli(arguments, prog_name="tutee")
+    except TuteeError as error:
+        click.echo(printable(str(error)), err=True)
+        sys.exit(2)

@@ -1,0 +1,1 @@
+"""From the user's files and objects to rows, splits and batches."""

@@ -1,0 +1,53 @@
+"""Recognising the numbers in a table that was read as text."""
+
+from collections.abc import Callable
+
+import numpy as np
+import pandas as pd
+
+from tutee.errors import TuteeError, shorten
+
+GAPS = ("", "na", "n/a", "nan", "null", "none", "?", "-", "#n/a")
+POINT = r"[+-]?(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?"
+COMMA = r"[+-]?\d+(?:,\d+)?(?:e[+-]?\d+)?"
+THOUSANDS = r"[+-]?[1-9]\d{0,2}(?:[,.]\d{3})"
+DRESSED = "[(+−$€£ -]*[0-9][0-9,.'’ \u00a0\u202f]*[%$€£) \u00a0-]*"
+CODE = r"0\d+"
+
+
+def typed_column(cells: pd.Series, place: Callable[[int], str], numeric: bool | None = None) -> pd.Series:
+    """Numbers where the column holds numbers, else its texts. `numeric` is given where a model knows.
+
+    `NA` and its like are gaps among numbers and plain text among words. Codes such as `007` are text.
+    """
+    texts = cells.astype(object).where(cells.notna(), "").astype(str).astype("string[pyarrow]").str.strip()
+    lower = texts.str.lower()
+    filled = lower[~lower.isin(GAPS)]
+
+    def matching(pattern: str) -> pd.Series:
+        return filled.str.fullmatch(pattern)
+
+    def refuse(unfit: pd.Series, problem: str) -> TuteeError:
+        row = int(unfit.idxmax())
+        return TuteeError(f"{place(row)}: {shorten(texts[row])!r} in the column {cells.name} {problem}")
+
+    as_text = texts.astype(object).where(texts != "", np.nan)
+    if numeric is False or (numeric is None and matching(CODE).any()):
+        return as_text
+    if len(filled) and filled.isin(("true", "false")).all():
+        flags = (filled == "true").astype(bool)
+        return flags if len(filled) == len(texts) else flags.astype(float).reindex(texts.index)
+    plain = matching(POINT)
+    if not plain.all() and matching(COMMA).all():
+        if matching(THOUSANDS)[~plain].all():
+            raise refuse(
+                ~plain, "may be thousands or a decimal. Write it with a decimal point and no commas."
+            )
+        filled = filled.str.replace(",", ".")
+    elif not plain.all():
+        if numeric or plain.mean() > 0.9 or (matching(DRESSED) & ~matching(r"\d+\.\d+\.\d+")).all():
+            raise refuse(~plain, "is not a plain number. Write it as 1234.5, or leave the cell empty.")
+        return as_text
+    numbers = filled.astype("float64").reindex(texts.index)
+    whole = len(filled) == len(texts) and matching(r"[+-]?\d{1,15}").all()
+    return numbers.astype("int64") if whole else numbers

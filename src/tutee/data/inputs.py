@@ -1,0 +1,261 @@
+"""What a model reads of each row: texts, a table, tensors, or objects that the user collates."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+from xxhash import xxh3_128, xxh3_128_digest
+
+from tutee.errors import TuteeError, listed, shorten
+
+KEY = np.dtype("S16")
+
+
+def _keys(contents: Iterable[Any], salt: str) -> np.ndarray:
+    prefix = xxh3_128_digest(salt.encode())
+    return np.frombuffer(b"".join([xxh3_128_digest(prefix + bytes(content)) for content in contents]), KEY)
+
+
+def tensor_bytes(tensor: Tensor) -> np.ndarray:
+    return tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
+
+
+class Inputs(ABC):
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def take(self, rows: np.ndarray) -> Self: ...
+
+    @classmethod
+    @abstractmethod
+    def join(cls, parts: Sequence[Any]) -> Self: ...
+
+    @abstractmethod
+    def keys(self) -> np.ndarray:
+        """A 16-byte hash of each row's content."""
+
+    @abstractmethod
+    def native(self) -> Any:
+        """The rows in the form that a callable or a scikit-learn teacher expects."""
+
+    def rows(self) -> list[Any]:
+        """One object a row, for a `collate` function."""
+        return list(self.native())
+
+    def identities(self, keys: np.ndarray) -> np.ndarray:
+        """Equal for rows that count as duplicates."""
+        return keys
+
+    def tensors(self) -> Tensor | dict[str, Tensor]:
+        raise TuteeError(
+            "A plain module cannot read these rows as they are. Turn them into tensors with --collate."
+        )
+
+    def typical(self) -> Self:
+        """One row, to time a model on."""
+        return self.take(np.zeros(1, int))
+
+    def show(self, row: int) -> str:
+        """The row in words, if it has any."""
+        return ""
+
+
+@dataclass(frozen=True)
+class Texts(Inputs):
+    values: np.ndarray
+    """Strings, (rows, 1) or, for pairs, (rows, 2)."""
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def take(self, rows: np.ndarray) -> Self:
+        return type(self)(self.values[rows])
+
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        if len({part.values.shape[1] for part in parts}) > 1:
+            raise TuteeError(
+                "Some of the data has single texts and some has pairs. Settle it with --text-column."
+            )
+        return cls(np.concatenate([part.values for part in parts]))
+
+    def keys(self) -> np.ndarray:
+        return _keys((b"\xff".join([text.encode() for text in row]) for row in self.values.tolist()), "texts")
+
+    def identities(self, keys: np.ndarray) -> np.ndarray:
+        plain = (" \0 ".join(row).casefold().split() for row in self.values.tolist())
+        return _keys((" ".join(words).encode() for words in plain), "words")
+
+    def native(self) -> list[Any]:
+        return self.values[:, 0].tolist() if self.values.shape[1] == 1 else list(map(tuple, self.values))
+
+    def typical(self) -> Self:
+        sizes = [sum(map(len, row)) for row in self.values.tolist()]
+        return self.take(np.argsort(sizes, kind="stable")[[len(sizes) // 2]])
+
+    def show(self, row: int) -> str:
+        return " ‖ ".join(shorten(text, 400) for text in self.values[row])
+
+
+@dataclass(frozen=True)
+class Table(Inputs):
+    frame: pd.DataFrame
+
+    def __len__(self) -> int:
+        return len(self.frame)
+
+    def take(self, rows: np.ndarray) -> Self:
+        return type(self)(self.frame.iloc[rows].reset_index(drop=True))
+
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        return cls(pd.concat([part.frame for part in parts], ignore_index=True))
+
+    def keys(self) -> np.ndarray:
+        # Numbers hash as floats, so that a first missing value in a grown file changes no other row's key.
+        numeric = [pd.api.types.is_numeric_dtype(kind) for kind in self.frame.dtypes]
+        cells = [
+            column.to_numpy(float, na_value=np.nan).view(np.uint64)
+            if is_number
+            else pd.util.hash_array(
+                column.astype(object).map(repr, na_action="ignore").fillna("").to_numpy(object)
+            )
+            for (_, column), is_number in zip(self.frame.items(), numeric, strict=True)
+        ]
+        return _keys(np.stack(cells, 1), repr([list(self.frame.columns), numeric]))
+
+    def native(self) -> pd.DataFrame:
+        return self.frame.copy()
+
+    def rows(self) -> list[Any]:
+        return self.frame.to_dict("records")
+
+    def tensors(self) -> Tensor:
+        frame = self.frame
+        unfit = [
+            name for name, cells in frame.items() if not pd.api.types.is_numeric_dtype(cells) or cells.hasnans
+        ]
+        if unfit:
+            raise TuteeError(
+                f"A plain module reads numbers only, and these columns hold text or gaps: {listed(unfit)}. "
+                "Choose others with --feature-columns, or prepare the rows with --collate."
+            )
+        return torch.tensor(frame.to_numpy(np.float32))
+
+    def mixed(self, first: np.ndarray, second: np.ndarray, shares: np.ndarray, seed: int) -> Self:
+        """Rows whose cells each come from one of two rows, so that every value is one that occurs."""
+        draws = np.random.default_rng(seed).random((len(first), self.frame.shape[1]))
+        source = np.where(draws < shares[:, None], first[:, None], second[:, None])
+        columns = {name: cells.array.take(source[:, i]) for i, (name, cells) in enumerate(self.frame.items())}
+        return type(self)(pd.DataFrame(columns))
+
+    def show(self, row: int) -> str:
+        return listed(f"{name}={value}" for name, value in self.frame.iloc[row].items())
+
+
+@dataclass(frozen=True)
+class Tensors(Inputs):
+    values: dict[str, Tensor]
+    """By the name of the model's parameter; the empty name stands for one positional tensor."""
+    as_numpy: bool = False
+    """The user gave arrays, so a callable gets arrays."""
+
+    def __len__(self) -> int:
+        return len(next(iter(self.values.values())))
+
+    def _map(self, change: Callable[[Tensor], Tensor]) -> Self:
+        return type(self)({name: change(tensor) for name, tensor in self.values.items()}, self.as_numpy)
+
+    def take(self, rows: np.ndarray) -> Self:
+        index = torch.as_tensor(rows)
+        return self._map(lambda tensor: tensor[index])
+
+    def _layout(self) -> dict[str, tuple[int, ...]]:
+        return {name or "x": tuple(self.values[name].shape[1:]) for name in sorted(self.values)}
+
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        for part in parts:
+            if part._layout() != parts[0]._layout():
+                shapes = f"{parts[0]._layout()} and {part._layout()}"
+                raise TuteeError(f"The data sets have rows of different shapes: {shapes}. Make them alike.")
+        joined = {name: torch.cat([part.values[name] for part in parts]) for name in parts[0].values}
+        return cls(joined, parts[0].as_numpy)
+
+    def keys(self) -> np.ndarray:
+        tensors = [self.values[name] for name in sorted(self.values)]
+        contents = np.hstack([tensor_bytes(tensor).reshape(len(self), -1) for tensor in tensors])
+        return _keys(contents, repr([self._layout(), [tensor.dtype for tensor in tensors]]))
+
+    def native(self) -> Any:
+        copies = {name: t.clone().numpy() if self.as_numpy else t.clone() for name, t in self.values.items()}
+        return copies.get("", copies)
+
+    def rows(self) -> list[Any]:
+        rows = [
+            dict(zip(self.values, cells, strict=True)) for cells in zip(*self.values.values(), strict=True)
+        ]
+        return [row.get("", row) for row in rows]
+
+    def tensors(self) -> Tensor | dict[str, Tensor]:
+        values = self._map(lambda tensor: tensor.float() if tensor.is_floating_point() else tensor).values
+        return values.get("", values)
+
+    def mixed(self, first: np.ndarray, second: np.ndarray, shares: np.ndarray, seed: int) -> Self:
+        """Points between two rows. Whole numbers, such as token ids, come from the nearer row."""
+
+        def mix(tensor: Tensor) -> Tensor:
+            share = torch.as_tensor(shares).view(-1, *[1] * (tensor.ndim - 1))
+            if tensor.is_floating_point():
+                return torch.lerp(tensor[second], tensor[first], share.to(tensor.dtype))
+            return torch.where(share > 0.5, tensor[first], tensor[second])
+
+        return self._map(mix)
+
+
+@dataclass(frozen=True)
+class Items(Inputs):
+    """Rows of any shape, for a `collate` function."""
+
+    values: list[Any]
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def take(self, rows: np.ndarray) -> Self:
+        return type(self)([self.values[row] for row in rows])
+
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        return cls([value for part in parts for value in part.values])
+
+    def keys(self) -> np.ndarray:
+        return _keys(map(content_hash, self.values), "items")
+
+    def native(self) -> list[Any]:
+        return list(self.values)
+
+
+def content_hash(value: Any) -> bytes:
+    """A hash of nested containers of tensors, arrays, texts and numbers."""
+    if isinstance(value, Tensor):
+        digest = xxh3_128(repr((value.dtype, tuple(value.shape))).encode())
+        digest.update(tensor_bytes(value))
+        return digest.digest()
+    if isinstance(value, np.ndarray | np.generic):
+        return content_hash((str(value.dtype), value.tolist()))
+    if isinstance(value, Mapping):
+        return content_hash(sorted(value.items(), key=lambda item: str(item[0])))
+    if isinstance(value, list | tuple):
+        return xxh3_128_digest(b"[" + b"".join(map(content_hash, value)))
+    if value is None or isinstance(value, str | bytes | int | float):
+        return xxh3_128_digest(repr(value).encode())
+    raise TuteeError(
+        f"A row holds a {type(value).__name__}. Rows can hold tensors, arrays, texts and numbers."
+    )

@@ -1,0 +1,271 @@
+"""All of a run's sources as one pool of rows: inputs, labels, groups, and where each came from."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from tutee.data.cells import typed_column
+from tutee.data.columns import LABEL_NAMES, TEXT_LABEL_NAMES, Columns
+from tutee.data.inputs import Inputs, Table, Tensors, Texts
+from tutee.data.labels import NO_LABEL, ClassIndex, canonical, unnamed
+from tutee.data.read import Source
+from tutee.errors import TuteeError, counted, listed
+
+MAX_CHARACTERS = 1_000_000
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What the options and the models say about the columns."""
+
+    text: bool
+    text_columns: Sequence[str] | None = None
+    feature_columns: Sequence[Any] | None = None
+    label_column: str | None = None
+    group_column: str | None = None
+    classes: Sequence[str] = ()
+    numeric: Mapping[Any, bool] = field(default_factory=dict)
+    """Columns that a model is known to read as numbers, or as text."""
+    keep_empty: bool = False
+
+
+@dataclass
+class _Part:
+    """What is taken from one source."""
+
+    role: str
+    source: Source
+    inputs: Inputs
+    kept: np.ndarray
+    columns: list[Any]
+    label_column: Any = None
+
+
+class Rows:
+    def __init__(self, sources: Mapping[str, Source], wanted: Wanted) -> None:
+        """`sources` are keyed by the option that gave them."""
+        self.wanted = wanted
+        self.notes = [note for source in sources.values() for note in source.notes]
+        self._parts: list[_Part] = []
+        for role, source in sources.items():
+            self._parts.append(self._select(role, source))
+        self._starts = np.cumsum([0, *(len(part.inputs) for part in self._parts)])
+        self.skipped = sum(len(part.source.content) - len(part.kept) for part in self._parts)
+        self.inputs = self._join()
+        self.keys = self.inputs.keys()
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+    @property
+    def columns(self) -> list[str]:
+        return [str(column) for column in self._parts[0].columns]
+
+    def of(self, role: str) -> np.ndarray:
+        """The rows that one option gave."""
+        spans = [range(*self._starts[i : i + 2]) for i, part in enumerate(self._parts) if part.role == role]
+        return np.arange(spans[0].start, spans[0].stop) if spans else np.zeros(0, int)
+
+    def place(self, row: int) -> str:
+        index = int(np.searchsorted(self._starts, row, "right")) - 1
+        part = self._parts[index]
+        return part.source.place(part.kept[row - self._starts[index]])
+
+    def _select(self, role: str, source: Source) -> _Part:
+        wanted, frame = self.wanted, source.content
+        if not isinstance(frame, pd.DataFrame):
+            if wanted.text:
+                raise TuteeError(f"{source.name} holds numbers, and the model reads text.")
+            return _Part(role, source, frame, np.arange(len(frame)), [])
+        columns = Columns(frame, source.name)
+        first = self._parts[0].columns if self._parts else None
+        group = columns.find(wanted.group_column) if wanted.group_column else None
+        if wanted.text:
+            chosen = columns.texts(wanted.text_columns)
+            label = self._label_column(role, source, columns, [*chosen, group])
+            texts, kept = self._texts(source, frame[chosen])
+            return _Part(role, source, texts, kept, chosen, label)
+        if source.untyped and _looks_like_data(frame.columns):
+            raise TuteeError(
+                f"{source.name} has no header: its first row is numbers. Add a row of column names."
+            )
+        names = first or wanted.feature_columns
+        known = columns.features(names, ()) if names else []
+        label = self._label_column(role, source, columns, [*known, group])
+        chosen = known or columns.features(None, (label, group))
+        if label in chosen:
+            raise TuteeError(f"The column {label} of {source.name} cannot be both the label and a feature.")
+        table = Table(frame[chosen].set_axis(list(names or chosen), axis=1))
+        return _Part(role, source, table, np.arange(len(frame)), list(table.frame.columns), label)
+
+    def _label_column(self, role: str, source: Source, columns: Columns, taken: list[Any]) -> Any:
+        wanted = self.wanted
+        if role == "unlabelled" and (wanted.text or self._parts or wanted.feature_columns):
+            return None
+        if source.labels is not None:
+            return None
+        if wanted.label_column:
+            return columns.require(wanted.label_column, "label_column")
+        usual = columns.usual(TEXT_LABEL_NAMES if wanted.text else LABEL_NAMES, "label_column", taken)
+        if usual is not None or not wanted.classes:
+            return usual
+        # A column of another name is the label if it holds the classes' names and nothing else. Ids prove
+        # less, so they count only in the one column that the teacher is known not to read.
+        others = [
+            name for name in columns.frame.columns.drop_duplicates(False) if name not in taken and name != ""
+        ]
+        names = {canonical(name) for name in wanted.classes}
+        if any(name.isdigit() for name in names) and (wanted.text or not wanted.feature_columns):
+            return None
+        found = [name for name in others if {""} != _values(columns.frame[name]) <= {"", *names}]
+        if len(found) > 1 and role != "unlabelled":
+            raise TuteeError(
+                f"{source.name} has classes in {listed(found)}. Choose with --label-column {found[0]}."
+            )
+        self.notes += [f"{source.name}: took the column {name} as the label." for name in found]
+        return next(iter(found), None)
+
+    def _texts(self, source: Source, frame: pd.DataFrame) -> tuple[Texts, np.ndarray]:
+        values = frame.to_numpy(object, copy=True)
+        for (row, column), cell in np.ndenumerate(values):
+            if type(cell) is not str:
+                if isinstance(cell, list | dict | bytes | np.ndarray):
+                    raise TuteeError(
+                        f"{source.place(row)}: the text is a {type(cell).__name__}. Write it as text."
+                    )
+                cell = "" if pd.isna(cell) else str(cell)
+            if len(cell) > MAX_CHARACTERS:
+                raise TuteeError(
+                    f"{source.place(row)}: the text is over {MAX_CHARACTERS:,} characters. Split it."
+                )
+            # Half an emoji, as left by a cut in the wrong place, is not text that a tokenizer accepts.
+            values[row, column] = (cell if cell.isascii() else cell.encode(errors="replace").decode()).strip()
+        empty = (values == "").all(1) & (not self.wanted.keep_empty)
+        if empty.all():
+            raise TuteeError(f"{source.name} has no text in the column {listed(frame.columns)}.")
+        if empty.any():
+            first = source.place(int(empty.argmax()))
+            self.notes.append(
+                f"Skipped {counted(int(empty.sum()), 'row')} without text; the first is {first}."
+            )
+        return Texts(values[~empty]), np.flatnonzero(~empty)
+
+    def _join(self) -> Inputs:
+        parts = [part.inputs for part in self._parts]
+        kinds = {type(inputs) for inputs in parts}
+        if len(kinds) > 1:
+            names = listed(
+                f"{part.source.name} ({type(part.inputs).__name__.lower()})" for part in self._parts
+            )
+            raise TuteeError(f"The data comes in different forms: {names}. Give all of it in one form.")
+        joined = kinds.pop().join(parts)
+        if isinstance(joined, Table):
+            return self._typed(joined.frame)
+        if isinstance(joined, Tensors):
+            for tensor in joined.values.values():
+                if (
+                    tensor.is_floating_point()
+                    and (endless := tensor.isinf().reshape(len(tensor), -1).any(1)).any()
+                ):
+                    raise TuteeError(
+                        f"{self.place(int(endless.int().argmax()))} holds an infinite value. Correct it."
+                    )
+        return joined
+
+    def _typed(self, frame: pd.DataFrame) -> Table:
+        typed = [
+            part.inputs.frame
+            for part in self._parts
+            if isinstance(part.inputs, Table) and not part.source.untyped
+        ]
+        for name in frame.columns:
+            numeric = self.wanted.numeric.get(name)
+            if len(typed) < len(self._parts) or (numeric and not pd.api.types.is_numeric_dtype(frame[name])):
+                if numeric is None and typed:
+                    numeric = pd.api.types.is_numeric_dtype(typed[0][name])
+                frame[name] = typed_column(frame[name], self.place, numeric)
+            elif frame[name].dtype == object:
+                nested = frame[name].map(lambda cell: isinstance(cell, list | dict | np.ndarray))
+                if nested.any():
+                    raise TuteeError(
+                        f"{self.place(int(nested.argmax()))}: the column {name} is nested. Flatten it."
+                    )
+        return Table(frame)
+
+    def label_names(self) -> list[str] | None:
+        """The names that a data set gives its class ids."""
+        return next(
+            (
+                p.source.label_names[p.label_column]
+                for p in self._parts
+                if p.label_column in p.source.label_names
+            ),
+            None,
+        )
+
+    def written_labels(self) -> list[Any]:
+        """Every row's label as the user wrote it."""
+        return [label for part in self._parts for label in self._written(part, (), False)]
+
+    def _written(self, part: _Part, classes: Sequence[str], multi_label: bool) -> list[Any]:
+        source, frame = part.source, part.source.content
+        labels = source.labels if part.role != "unlabelled" else None
+        if labels is None and part.role != "unlabelled" and isinstance(frame, pd.DataFrame):
+            flags = [Columns(frame, source.name).find(name) for name in classes if multi_label]
+            if part.label_column is not None:
+                labels = frame[part.label_column].tolist()
+            elif flags and None not in flags:  # a column of 0s and 1s for each class
+                labels = frame[flags].to_numpy(object).tolist()
+        if labels is None:
+            return [None] * len(part.kept)
+        names = source.label_names.get(part.label_column)
+        if names and classes and not unnamed(names) and not unnamed(classes):
+            labels = [_named(label, names) for label in labels]
+        return [labels[row] for row in part.kept]
+
+    def labels(self, classes: Sequence[str], multi_label: bool) -> np.ndarray:
+        written = [label for part in self._parts for label in self._written(part, classes, multi_label)]
+        index = ClassIndex(classes)
+        return index.several(written, self.place) if multi_label else index.single(written, self.place)
+
+    @cached_property
+    def groups(self) -> np.ndarray | None:
+        """A number for each row's group; negative for a row in none."""
+        wanted = self.wanted.group_column
+        if wanted is None:
+            return None
+        values: list[str | None] = []
+        for part in self._parts:
+            frame, given = part.source.content, part.source.groups
+            if isinstance(frame, pd.DataFrame):
+                columns = Columns(frame, part.source.name)
+                name = (
+                    columns.require(wanted, "group_column") if part.role == "data" else columns.find(wanted)
+                )
+                given = None if name is None else frame[name].tolist()
+            elif given is None and part.role == "data":
+                raise TuteeError(
+                    f"{part.source.name} has no column {wanted}. Give it as a dict with that key."
+                )
+            values += [canonical(given[row]) or None if given else None for row in part.kept]
+        return pd.factorize(np.array(values, object))[0]
+
+
+def _named(label: Any, names: list[str]) -> Any:
+    if isinstance(label, list):
+        return [_named(part, names) for part in label]
+    return names[int(label)] if canonical(label) not in ("", str(NO_LABEL)) else None
+
+
+def _values(cells: pd.Series) -> set[str]:
+    return set(map(canonical, cells.astype(object).where(cells.notna(), "").map(str).unique()))
+
+
+def _looks_like_data(header: pd.Index) -> bool:
+    """Mostly numbers, and not the 0, 1, 2 that pandas writes over an array."""
+    numbers = pd.to_numeric(pd.Series(header).str.replace(",", "."), errors="coerce").dropna()
+    return len(numbers) > len(header) / 2 and not (numbers.diff().dropna() == 1).all()

@@ -1,0 +1,125 @@
+"""One update of the weights: schedule, clipping and the optimiser's step."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+LAZY_FROM_ROWS = 4096
+
+
+@dataclass(frozen=True)
+class Recipe:
+    steps: int
+    learning_rate: float
+    optimizer: str = "adamw"
+    schedule: str = "linear"
+    warmup: float = 0.0
+    weight_decay: float = 0.0
+    clip: float = 0.0
+    seed: int = 0
+
+    def rate_at(self, step: int) -> float:
+        """The learning rate of a step, counted from 0."""
+        rising = int(self.warmup * self.steps)
+        if step < rising:
+            return self.learning_rate * (step + 1) / rising
+        done = (step - rising) / (self.steps - rising)
+        shares = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+        return self.learning_rate * shares[self.schedule]
+
+
+@contextmanager
+def lazy_embeddings(model: nn.Module, recipe: Recipe) -> Iterator[None]:
+    """Under `lazy-adamw`, large embedding tables get sparse gradients, so a step touches only the rows it used."""
+    uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
+    tables = [
+        module
+        for module in model.modules()
+        if recipe.optimizer == "lazy-adamw"
+        and type(module) is nn.Embedding
+        and module.num_embeddings >= LAZY_FROM_ROWS
+        and not module.sparse
+        and uses[module.weight] == 1
+    ]
+    for table in tables:
+        table.sparse = True
+    try:
+        yield
+    finally:
+        for table in tables:
+            table.sparse = False
+
+
+class Updater:
+    """The optimisers of one model. Weight decay spares biases, norms and sparse tables."""
+
+    def __init__(self, model: nn.Module, recipe: Recipe) -> None:
+        self.recipe = recipe
+        tables = {module.weight for module in model.modules() if getattr(module, "sparse", False) is True}
+        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self.sparse = [parameter for parameter in trained if parameter in tables]
+        self.dense = [parameter for parameter in trained if parameter not in tables]
+        decayed = [parameter for parameter in self.dense if parameter.ndim > 1 or not recipe.weight_decay]
+        spared = [parameter for parameter in self.dense if parameter.ndim <= 1 and recipe.weight_decay]
+        groups = [
+            {"params": parameters, "weight_decay": decay}
+            for parameters, decay in ((decayed, recipe.weight_decay), (spared, 0.0))
+            if parameters
+        ]
+        self.optimizers: list[torch.optim.Optimizer] = []
+        if recipe.optimizer == "sgd":
+            groups += [{"params": self.sparse}] if self.sparse else []
+            self.optimizers.append(torch.optim.SGD(groups, recipe.learning_rate, momentum=0.9))
+            return
+        if groups:
+            adam = torch.optim.Adam if recipe.optimizer == "adam" else torch.optim.AdamW
+            self.optimizers.append(adam(groups, recipe.learning_rate, fused=True))
+        if self.sparse:
+            self.optimizers.append(torch.optim.SparseAdam(self.sparse, recipe.learning_rate))
+
+    def step(self, step: int) -> None:
+        shrink = self._excess_norm() if self.recipe.clip else None
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = self.recipe.rate_at(step)
+            if shrink is not None:
+                self._divide_gradients(optimizer, shrink)
+            optimizer.step()
+        for parameter in (*self.dense, *self.sparse):
+            parameter.grad = None
+
+    def _excess_norm(self) -> Tensor:
+        """How many times the whole gradient's norm exceeds the limit; at least 1."""
+        for parameter in self.sparse:
+            if parameter.grad is not None:
+                parameter.grad = parameter.grad.coalesce()
+        gradients = [p.grad for p in (*self.dense, *self.sparse) if p.grad is not None]
+        flat = [(gradient.values() if gradient.is_sparse else gradient).flatten() for gradient in gradients]
+        if flat[0].is_cpu:  # where `dot` uses every core and `norm` one
+            norm = torch.stack([values.dot(values) for values in flat]).sum().sqrt()
+        else:
+            norm = nn.utils.get_total_norm(flat)
+        return (norm.float() / self.recipe.clip).clamp_min(1.0)
+
+    @staticmethod
+    def _divide_gradients(optimizer: torch.optim.Optimizer, divisor: Tensor) -> None:
+        if optimizer.defaults.get("fused"):  # its kernel divides on the way, which saves a pass over memory
+            optimizer.grad_scale = divisor  # type: ignore[attr-defined]
+            return
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                if parameter.grad is not None:
+                    parameter.grad.div_(divisor)
+
+    def state_dict(self) -> list[dict[str, Any]]:
+        return [optimizer.state_dict() for optimizer in self.optimizers]
+
+    def load_state_dict(self, states: list[dict[str, Any]]) -> None:
+        for optimizer, state in zip(self.optimizers, states, strict=True):
+            optimizer.load_state_dict(state)

@@ -1,0 +1,127 @@
+"""The device, and the fastest arithmetic on it. The one part that knows about precision."""
+
+import ctypes
+import platform
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from tutee.errors import TuteeError, cause
+
+# Under this many parameters a step is all overhead, and casts or rerouting only add to it.
+SMALL_MODEL = 1_000_000
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise TuteeError(f"--device {name} cannot be used ({cause(error)}). Try --device auto.") from None
+
+
+def has_native_bf16(device: torch.device) -> bool:
+    """Emulated bf16 works everywhere, and is many times slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return (
+        device.type == "cpu"
+        and torch.backends.mkldnn.is_available()
+        and torch.cpu._is_avx512_bf16_supported()
+    )
+
+
+def synchronise(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """Where and how a model computes. Weights and gradients stay in fp32 either way."""
+
+    device: torch.device
+    precision: str = "fp32"
+    small: bool = False
+
+    @classmethod
+    def choose(cls, device: torch.device, precision: str, parameters: int) -> "Arithmetic":
+        small = parameters < SMALL_MODEL
+        if precision == "auto":
+            precision = "bf16" if has_native_bf16(device) and not small else "fp32"
+        return cls(device, precision, small)
+
+    def active(self) -> AbstractContextManager[Any]:
+        """The context for a forward pass."""
+        if self.device.type == "cpu" and not self.small:
+            _keep_freed_memory()
+        if self.precision == "bf16":
+            return torch.autocast(self.device.type, torch.bfloat16)
+        if self.device.type == "cpu" and not self.small and _has_onednn():
+            return _LinearThroughOneDnn()
+        return nullcontext()
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed torch for a block, and leave the caller's random state as it was."""
+    with torch.random.fork_rng(range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)):
+        torch.manual_seed(seed)
+        yield
+
+
+@cache
+def _keep_freed_memory() -> None:
+    """Stop glibc from handing each step's temporaries back to the kernel, only to fault them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        libc = ctypes.CDLL(None)
+        libc.mallopt(trim_threshold, 1 << 30)
+        libc.mallopt(mmap_threshold, 1 << 25)
+
+
+@cache
+def _has_onednn() -> bool:
+    return torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+
+
+def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+class _OneDnnLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.has_bias = bias is not None
+        return _onednn_linear(x, weight.contiguous(), bias if bias is None else bias.contiguous())
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        gradient = gradient.contiguous()
+        for_x = _onednn_linear(gradient, weight.contiguous().t()) if ctx.needs_input_grad[0] else None
+        for_weight = _onednn_linear(gradient.t(), x.contiguous().t()) if ctx.needs_input_grad[1] else None
+        return for_x, for_weight, gradient.sum(0) if ctx.has_bias else None
+
+
+class _LinearThroughOneDnn(TorchFunctionMode):
+    """Send large fp32 linear layers to oneDNN. The default, MKL, leaves half of an AMD processor idle."""
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if function is torch.nn.functional.linear and not kwargs:
+            x, weight, bias = (*args, None)[:3]
+            plain = x.dtype == weight.dtype == torch.float32 and x.layout == torch.strided and not x.is_nested
+            if plain and weight.ndim == 2 and x.numel() * len(weight) >= 1 << 22:
+                flat = _OneDnnLinear.apply(x.reshape(-1, x.shape[-1]), weight, bias)
+                return flat.view(*x.shape[:-1], -1)
+        return function(*args, **(kwargs or {}))

@@ -1,0 +1,147 @@
+"""Loading transformers classifiers, and giving one a head for other classes."""
+
+import copy
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from tutee.data.labels import class_order, same_classes, unnamed
+from tutee.errors import TuteeError, cause, listed
+
+MULTI_LABEL, SINGLE_LABEL = "multi_label_classification", "single_label_classification"
+
+
+def is_transformers(value: Any) -> bool:
+    """A model, a pipeline or a (model, tokenizer) pair. Asking imports nothing."""
+    if "transformers" not in sys.modules:
+        return False
+    inner = value[0] if isinstance(value, tuple) and len(value) == 2 else value
+    return any(
+        kind.__name__ in ("PreTrainedModel", "TextClassificationPipeline") for kind in type(inner).__mro__
+    )
+
+
+@contextmanager
+def hushed() -> Iterator[None]:
+    """Without transformers' bars and its notices about new heads, which Tutee checks for itself."""
+    from transformers.utils import logging
+
+    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()
+
+
+def load(
+    source: Any, *, trained: bool, trust_remote_code: bool, spare_tokenizer: Any = None
+) -> tuple[Any, Any]:
+    """A classifier of Tutee's own in fp32, and its tokenizer. `spare_tokenizer` serves a student that has none."""
+    if isinstance(source, str) and source.startswith((".", "/")) and not Path(source).exists():
+        raise TuteeError(f"{source} does not exist.")
+    with hushed():
+        try:
+            model, tokenizer = _load(source, trained, trust_remote_code, spare_tokenizer)
+        except TuteeError:
+            raise
+        except Exception as error:  # the hub, safetensors and the configs each raise their own kinds
+            name = source if isinstance(source, str) else type(source).__name__
+            raise TuteeError(f"{name} cannot be loaded as a text classifier ({cause(error)}).") from error
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
+    if getattr(model.config, "pad_token_id", None) is None:
+        model.config.pad_token_id = tokenizer.pad_token_id
+    return model.float().eval(), tokenizer
+
+
+def _load(source: Any, trained: bool, trust: bool, spare_tokenizer: Any) -> tuple[Any, Any]:
+    from transformers import AutoConfig, AutoModelForSequenceClassification
+
+    if isinstance(source, str) and Path(source).is_file() and not trained:
+        if spare_tokenizer is None:
+            raise TuteeError(
+                f"A student from the config {source} takes its teacher's tokenizer, and there is none."
+            )
+        config = AutoConfig.from_pretrained(source, trust_remote_code=trust)
+        config.vocab_size, config.pad_token_id = len(spare_tokenizer), spare_tokenizer.pad_token_id
+        model = AutoModelForSequenceClassification.from_config(config, trust_remote_code=trust)
+        return model, copy.deepcopy(spare_tokenizer)
+    if isinstance(source, str):
+        model, loading = AutoModelForSequenceClassification.from_pretrained(
+            source, dtype=torch.float32, output_loading_info=True, trust_remote_code=trust
+        )
+        if trained and loading["missing_keys"]:
+            missing = listed(sorted(loading["missing_keys"]), 4)
+            raise TuteeError(f"{source} is not a trained classifier: it lacks {missing}. Fine-tune it first.")
+        return model, _tokenizer(source, trust, spare_tokenizer)
+    if isinstance(source, nn.Module):
+        source = source, _tokenizer(source.name_or_path, trust, spare_tokenizer)
+    model, tokenizer = copy.deepcopy(
+        source if isinstance(source, tuple) else (source.model, source.tokenizer)
+    )
+    if model.base_model is model and not trained:
+        encoder, model = model, AutoModelForSequenceClassification.from_config(model.config)
+        model.base_model.load_state_dict(encoder.state_dict(), strict=False)
+    elif model.base_model is model:
+        raise TuteeError(f"The {type(model).__name__} has no classification head. Give a trained classifier.")
+    return model, tokenizer
+
+
+def _tokenizer(name: str, trust: bool, spare: Any) -> Any:
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust) if name else None
+    # Without tokenizer files, transformers makes one that knows only its special tokens.
+    if tokenizer is not None and len(tokenizer) > len(set(tokenizer.all_special_ids)) + 1:
+        return tokenizer
+    if spare is not None and not name:
+        return copy.deepcopy(spare)
+    raise TuteeError(
+        f"{name or 'The model'} has no tokenizer. Save one beside it, or give (model, tokenizer)."
+    )
+
+
+def class_names(model: Any) -> list[str]:
+    return [str(model.config.id2label[index]) for index in range(model.config.num_labels)]
+
+
+def relabel(model: Any, own: Sequence[str], classes: Sequence[str], multi_label: bool) -> None:
+    """Make the head give `classes`. A head that has them, in any order, is kept; any other starts afresh."""
+    path, head = [
+        (path, layer)
+        for path, layer in model.named_modules()
+        if isinstance(layer, nn.Linear) and layer.out_features == len(own)
+    ][-1]
+    if same_classes(own, classes) or (len(own) == len(classes) and unnamed(own)):
+        order = torch.as_tensor(class_order(own, classes, "The student"))
+        for parameter in head.parameters():
+            parameter.data = parameter.data[order]
+    else:
+        fresh = nn.Linear(head.in_features, len(classes), bias=head.bias is not None)
+        nn.init.normal_(fresh.weight, std=0.02)
+        if fresh.bias is not None:
+            nn.init.zeros_(fresh.bias)
+        model.set_submodule(path, fresh.to(head.weight.device))
+    model.num_labels = len(classes)
+    model.config.id2label = dict(enumerate(classes))
+    model.config.label2id = {name: index for index, name in enumerate(classes)}
+    model.config.problem_type = MULTI_LABEL if multi_label else SINGLE_LABEL
+
+
+def token_limit(model: Any, tokenizer: Any) -> int:
+    """The most tokens that the model can read."""
+    positions = getattr(model.config, "max_position_embeddings", 0)
+    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+    if getattr(table, "padding_idx", None) is not None:  # RoBERTa counts positions from after its padding id
+        positions -= table.padding_idx + 1  # type: ignore[union-attr]
+    limits = [limit for limit in (positions, tokenizer.model_max_length) if 0 < limit < 10**7]
+    return min(limits, default=512)

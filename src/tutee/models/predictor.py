@@ -1,0 +1,102 @@
+"""What every classifier offers, teacher or student: logits for rows, an identity, a size, a call to time."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from tutee.data.inputs import Inputs
+from tutee.errors import TuteeError
+
+SMALLEST_PROBABILITY = 1e-8
+
+Chunk = tuple[np.ndarray, np.ndarray]
+"""Positions among the rows asked for, and their logits."""
+
+
+class Predictor(ABC):
+    name: str
+    classes: list[str] | None = None
+    """None until the model's outputs are named or counted."""
+    multi_label = False
+    paid = False
+    """A call may cost money, so none is made beyond the rows that are needed."""
+    sealed = False
+    """The fingerprint covers all that the output depends on."""
+    call_ms: float | None = None
+    """For a paid model: the time of the one-row calls that it was given anyway."""
+
+    @abstractmethod
+    def chunks(self, inputs: Inputs, precision: str = "fp32") -> Iterator[Chunk]: ...
+
+    @abstractmethod
+    def fingerprint(self) -> str | None:
+        """Changes whenever the outputs might. None where that cannot be known."""
+
+    def single_call(self, row: Inputs) -> Callable[[], Any] | None:
+        """The call that a user would make for one row, to be timed."""
+        return None
+
+    def size(self) -> tuple[int | None, int | None]:
+        """Parameters and bytes."""
+        return None, None
+
+    def gains_from_bf16(self) -> bool:
+        return False
+
+    def truncated(self, inputs: Inputs) -> np.ndarray:
+        """Which rows are too long to be read whole."""
+        return np.zeros(len(inputs), bool)
+
+    def columns(self) -> tuple[list[Any] | None, dict[Any, bool]]:
+        """The columns of a table that the model reads, and for those where it is known, whether as numbers."""
+        return None, {}
+
+    def logits(self, inputs: Inputs, precision: str = "fp32") -> np.ndarray:
+        return gather(self.chunks(inputs, precision))
+
+
+def gather(chunks: Iterable[Chunk]) -> np.ndarray:
+    positions, logits = zip(*chunks, strict=True)
+    return np.concatenate(logits)[np.argsort(np.concatenate(positions))]
+
+
+def as_logits(output: Any, rows: int, kind: str, multi_label: bool, who: str) -> np.ndarray:
+    """A model's scores as float32 (rows, classes) logits. `kind` says what the scores are."""
+    if isinstance(output, torch.Tensor):
+        output = output.detach().float().cpu()
+    try:
+        scores = np.asarray(output, np.float64)
+    except (TypeError, ValueError):
+        raise TuteeError(
+            f"{who} did not return numbers. If it returns labels, say --teacher-output labels."
+        ) from None
+    if scores.ndim not in (1, 2) or len(scores) != rows:
+        raise TuteeError(
+            f"{who} returned the shape {scores.shape} for {rows} rows. Expected ({rows}, classes)."
+        )
+    scores = scores.reshape(rows, -1)
+    if np.isnan(scores).any() or np.isposinf(scores).any():
+        raise TuteeError(
+            f"{who} returned NaN or infinity. Check its weights, and the rows for missing values."
+        )
+    one_column = scores.shape[1] == 1
+    in_range = scores.min() >= 0 and scores.max() <= 1 + 1e-4
+    sums_to_one = in_range and np.allclose(scores.sum(1), 1, atol=0.02)
+    if kind == "probabilities":
+        if not (sums_to_one or (in_range and (multi_label or one_column))):
+            raise TuteeError(
+                f"{who} returned scores that are not probabilities. Is it --teacher-output logits?"
+            )
+        yes, no = (np.log(np.maximum(p, SMALLEST_PROBABILITY)) for p in (scores, 1 - scores))
+        scores = yes - no if multi_label or one_column else yes
+    elif (masked := np.isneginf(scores)).any():
+        floor = np.maximum(scores.max(1, keepdims=True), 0 if multi_label else -1e30) + np.log(
+            SMALLEST_PROBABILITY
+        )
+        scores = np.where(masked, floor, scores)
+    if one_column and not multi_label:
+        scores = np.hstack([np.zeros_like(scores), scores])
+    return scores.astype(np.float32)

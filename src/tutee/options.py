@@ -1,0 +1,279 @@
+"""Every option, declared once: its name, type, default and help. The shell, YAML and Python all read these."""
+
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from tutee.errors import TuteeError, flag, listed, nearest, shorten
+
+LOSSES = ("forward-kl", "reverse-kl", "jsd", "skew-kl", "logit-mse", "dkd", "dist", "standardised-kl")
+METRICS = ("accuracy", "macro-f1", "micro-f1", "balanced-accuracy")
+TEXT, TENSOR, TABLE = "text-classification", "tensor-classification", "table-classification"
+RIVALS = (
+    ("epochs", "steps"),
+    ("speedup", "student_layers", "student_parameters"),
+    ("validation_data", "validation_share"),
+)
+
+
+def _as_list(value: Any) -> Any:
+    """Accept `a,b` from the shell, and one value where a list is allowed."""
+    if isinstance(value, str):
+        return [part.strip() for part in value.split(",")]
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return [value] if isinstance(value, int | float) else value
+
+
+def _as_names(value: Any) -> Any:
+    value = _as_list(value)
+    return [str(name) for name in value] if isinstance(value, list | tuple | range) else value
+
+
+def _as_class_weight(value: Any) -> Any:
+    if isinstance(value, str) and "=" in value:
+        return dict(part.rpartition("=")[::2] for part in _as_list(value))
+    return {str(name): weight for name, weight in value.items()} if isinstance(value, Mapping) else value
+
+
+Names = Annotated[list[str], BeforeValidator(_as_names), Field(min_length=1)]
+Count = Annotated[int, Field(ge=1)]
+Positive = Annotated[float, Field(gt=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Function = str | Callable[..., Any]
+ExpandedPath = Annotated[Path, BeforeValidator(lambda v: Path(v).expanduser() if isinstance(v, str) else v)]
+
+
+def option(default: Any, text: str, only: str | None = None, *, changes_result: bool = True) -> Any:
+    """Declare an option. `only` names the case in which it does anything, as `Options.refuse_idle` checks."""
+    extra: dict[str, Any] = {"only": only, "changes_result": changes_result}
+    return Field(default, description=text, json_schema_extra=extra)
+
+
+WITH_TEXT, WITH_COLUMNS, WITH_NUMBERS = "text", "a table of features", "tensors or a table"
+WITH_MODULE, WITH_CALLABLE = "a plain torch module", "a callable teacher"
+WITH_OWN_CODE, WITH_CUT = "a callable or plain module as teacher", "a student cut from the teacher"
+WITH_TRANSFORMERS = "a transformers student"
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, defer_build=True
+    )
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        for name in values:
+            if name not in cls.model_fields:
+                guess = nearest(str(name), cls.model_fields)
+                hint = f"Did you mean {guess}?" if guess else "The help lists the options."
+                raise TuteeError(f"There is no option {name}. {hint}")
+        try:
+            return cls(**{name: value for name, value in values.items() if value is not None})
+        except ValidationError as failure:
+            problems = failure.errors()
+            name = str(problems[0]["loc"][0])
+            if problems[0]["type"] == "missing":
+                raise TuteeError(f"{flag(name)} is needed. {cls.model_fields[name].description}") from None
+            reasons = (p["msg"].removeprefix("Input should be ") for p in problems if p["loc"][0] == name)
+            given = shorten(repr(values[name]))
+            raise TuteeError(f"{flag(name)} cannot be {given}. Expected: {' or '.join(reasons)}.") from None
+
+    def replace(self, **values: Any) -> Self:
+        return self.model_copy(update=values)
+
+    @classmethod
+    def trait(cls, name: str, trait: str) -> Any:
+        extra = cls.model_fields[name].json_schema_extra
+        assert isinstance(extra, dict)
+        return extra[trait]
+
+    def applicable(self, cases: set[str]) -> list[str]:
+        return [name for name in type(self).model_fields if self.trait(name, "only") in {None, *cases}]
+
+    def refuse_idle(self, cases: set[str]) -> None:
+        """Raise for an option that was given and does nothing, where only `cases` hold."""
+        useful = self.applicable(cases)
+        for name in sorted(self.model_fields_set - set(useful)):
+            guess = nearest(name, useful)
+            hint = f", or did you mean {flag(guess)}?" if guess else "."
+            needs = self.trait(name, "only")
+            raise TuteeError(f"{flag(name)} does nothing here: it needs {needs}. Leave it out{hint}")
+
+
+class CacheOptions(Options):
+    cache_dir: ExpandedPath | None = option(
+        None,
+        "Where teachers' outputs are kept. Default: TUTEE_CACHE_DIR, or the user's cache folder.",
+        changes_result=False,
+    )
+
+    def cache_folder(self) -> Path:
+        from platformdirs import user_cache_dir
+
+        return (
+            self.cache_dir or Path(os.environ.get("TUTEE_CACHE_DIR") or user_cache_dir("tutee")).expanduser()
+        )
+
+
+class ClearOptions(CacheOptions):
+    teacher: str | None = option(None, "Only this teacher, by its name or id in the list.")
+    paid: bool = option(False, "Also remove the answers of callable teachers, which may have cost money.")
+
+
+class DemoOptions(CacheOptions):
+    out: ExpandedPath = option(Path("tutee-demo"), "The folder for the student and its report.")
+
+
+class RunOptions(CacheOptions):
+    """What every verb that reads rows and runs a model needs."""
+
+    data: Any = option(
+        ..., "The rows: a CSV, TSV, JSONL, JSON, Parquet, text, NPY or NPZ file, or hf:NAME:SPLIT."
+    )
+    text_column: Names | None = option(None, "The column of texts, or two for pairs: a,b.", WITH_TEXT)
+    feature_columns: Names | None = option(None, "The columns that the models read: a,b,c.", WITH_COLUMNS)
+    labels: Names | None = option(None, "The classes' names, in the order of the teacher's outputs: a,b,c.")
+    teacher_output: Literal["logits", "probabilities", "labels"] | None = option(
+        None, "What a callable teacher returns. A plain module is taken to return logits.", WITH_OWN_CODE
+    )
+    teacher_id: str | None = option(
+        None,
+        "A name for a callable teacher, to cache it across runs. Change it when it changes.",
+        WITH_CALLABLE,
+    )
+    collate: Function | None = option(None, "Turns a list of rows into a plain module's input.", WITH_MODULE)
+    read_logits: Function | None = option(
+        None, "Takes the logits out of a plain module's output.", WITH_MODULE
+    )
+    max_length: Annotated[int, Field(ge=4)] | None = option(
+        None, "Tokens kept of each row. Default: all that the model can read.", WITH_TEXT
+    )
+    teacher_precision: Literal["auto", "fp32", "bf16"] = option(
+        "auto", "The teacher's arithmetic. auto: bf16 where it is native and agrees with fp32 on a sample."
+    )
+    device: str = option("auto", "cpu, cuda, cuda:1, mps. auto: a GPU if there is one.", changes_result=False)
+    trust_remote_code: bool = option(False, "Run code that comes with a hub model.", changes_result=False)
+    quiet: bool = option(False, "Show no progress.", changes_result=False)
+
+
+class ModelOptions(Options):
+    model: Any = option(..., "A folder written by `tutee train`, or a text classifier's hub name.")
+    factory: Function | None = option(None, "package.module:function that builds a saved module of your own.")
+
+
+class PredictOptions(RunOptions, ModelOptions):
+    fallback: Any = option(None, "A teacher that answers the rows on which the model is least confident.")
+    threshold: Share | None = option(
+        None, "The confidence below which --fallback answers. Default: the one in the model's report."
+    )
+
+
+class ScoringOptions(RunOptions):
+    label_column: str | None = option(None, "The column of labels. A row with an empty label is unlabelled.")
+    task: Literal["text-classification", "tensor-classification", "table-classification"] | None = option(
+        None, "Only where the teacher and the data do not settle it."
+    )
+    multi_label: bool | None = option(None, "A row can have several classes. Default: as the teacher says.")
+    metric: Function | None = option(
+        None,
+        f"What selects and is headlined: {listed(METRICS)}, or a function of (labels, predictions). "
+        "Default: accuracy, or macro-f1 where classes are skewed.",
+    )
+
+
+class EvaluateOptions(ScoringOptions, ModelOptions):
+    teacher: Any = option(None, "The teacher to compare with.")
+    out: ExpandedPath | None = option(None, "A folder for report.html and report.json.")
+    overwrite: bool = option(False, "Replace an earlier report in --out.")
+
+
+class TrainOptions(ScoringOptions):
+    teacher: Any = option(..., "A hub name, a folder or package.module:factory. Several are an ensemble.")
+    student: Any = option(
+        None,
+        "A hub name, a folder, a config file or package.module:factory. Default: cut from a transformers "
+        "teacher, else MiniLM-L6 for text and an MLP for the rest.",
+    )
+    out: ExpandedPath | None = option(
+        None, "The folder for the student and its report.", changes_result=False
+    )
+    overwrite: bool = option(False, "Replace the run that is in --out.", changes_result=False)
+    unlabelled: Any = option(None, "More rows to train on. Their labels, if any, are not read.")
+    eval_data: Any = option(None, "The rows that the report scores. Default: held out of --data.")
+    validation_data: Any = option(None, "Rows that steer training, best unseen by the teacher.")
+    validation_share: Annotated[float, Field(ge=0, le=0.5)] | None = option(
+        None, "The share held out to steer training; 0 keeps the last step. Default: 0.1, up to 1,000 rows."
+    )
+    group_column: str | None = option(None, "Rows with one value in this column stay on one side of a split.")
+    allow_duplicates: bool = option(False, "Treat equal rows as different cases, free to be on both sides.")
+    speedup: Annotated[float, Field(gt=1)] | None = option(
+        None, "How many times faster a cut student answers one typical row. Default: 2.", WITH_CUT
+    )
+    student_layers: Count | None = option(None, "The layers that a cut student keeps.", WITH_CUT)
+    student_parameters: Count | None = option(None, "The most parameters that a cut student has.", WITH_CUT)
+    teacher_weight: Share | Literal["auto"] = option(
+        "auto", "The share of the teacher's term, 0 to 1. auto: by what the teacher proves on your labels."
+    )
+    temperature: Positive | None = option(
+        None, "Softens both models' outputs in the teacher's term. Default: 4."
+    )
+    loss: Function = option("forward-kl", f"The teacher's term: {listed(LOSSES)}, or a function.")
+    class_weight: Annotated[
+        Literal["balanced"] | dict[str, Positive] | None, BeforeValidator(_as_class_weight)
+    ] = option(None, "balanced, or weights by name: spam=5,ham=1.")
+    mixtures: Annotated[int, Field(ge=0)] | None = option(
+        None,
+        "Extra rows, each mixed from two and labelled by the teacher. Default: by the data.",
+        WITH_NUMBERS,
+    )
+    control: bool = option(True, "Also train the student without the teacher, where there are labels.")
+    epochs: Positive | None = option(None, "Passes over the training rows. Default: by their number.")
+    steps: Count | None = option(None, "Optimiser steps, in place of --epochs.")
+    batch_size: Count | None = option(None, "Rows in an optimiser step. Default: by the task and the data.")
+    micro_batch_size: Count | None = option(
+        None, "The most rows in one forward pass; gradients accumulate over a step.", changes_result=False
+    )
+    learning_rate: Positive | None = option(None, "The peak learning rate. Default: by the student.")
+    optimizer: Literal["adamw", "lazy-adamw", "adam", "sgd"] | None = option(
+        None, "lazy-adamw updates only the embeddings that a step used. Default: that on CPU, else adamw."
+    )
+    schedule: Literal["linear", "cosine", "constant"] = option("linear", "How the learning rate decays.")
+    warmup: Annotated[float, Field(ge=0, lt=1)] | None = option(
+        None, "The share of steps over which the rate rises. Default: 0.06, or 0 on a constant schedule."
+    )
+    weight_decay: Annotated[float, Field(ge=0)] = option(0.01, "Weight decay on matrices.")
+    clip: Annotated[float, Field(ge=0)] = option(1.0, "The limit on the gradient's norm; 0 for none.")
+    dropout: bool = option(False, "Train with the dropout in the student's config.", WITH_TRANSFORMERS)
+    precision: Literal["auto", "fp32", "bf16"] = option(
+        "auto", "The arithmetic of training. auto: bf16 where it is native and the student is large enough."
+    )
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = option(0, "Seeds new weights and the order of rows.")
+    checkpoint_seconds: Annotated[float, Field(ge=0)] = option(
+        60, "The time between checkpoints.", changes_result=False
+    )
+
+    @model_validator(mode="after")
+    def _one_of_each(self) -> Self:
+        for rivals in RIVALS:
+            given = [flag(name) for name in rivals if getattr(self, name) is not None]
+            if len(given) > 1:
+                raise TuteeError(f"{' and '.join(given)} say the same thing two ways. Give one of them.")
+        return self
+
+
+class StudyOptions(TrainOptions):
+    seeds: Annotated[list[Annotated[int, Field(ge=0, lt=2**32)]], BeforeValidator(_as_list)] | None = option(
+        None, "The seeds to repeat each arm with: 1,2,3. Default: --seed and the two after it."
+    )
+    temperatures: Annotated[list[Positive], BeforeValidator(_as_list)] = option([], "Sweep these: 1,2,4,8.")
+    teacher_weights: Annotated[list[Share], BeforeValidator(_as_list)] = option(
+        [], "Sweep these: 0.1,0.5,0.9."
+    )
+    losses: Annotated[list[Function], BeforeValidator(_as_list)] = option([], "Sweep these: dkd,dist.")
+    label_counts: Annotated[list[Count], BeforeValidator(_as_list)] = option(
+        [], "Sweep the number of labels kept: 50,200."
+    )

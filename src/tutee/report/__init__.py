@@ -1,0 +1,6 @@
+"""Draws the measurements handed to it: for the terminal, as a page, and as a model card."""
+
+from tutee.report.card import model_card
+from tutee.report.documents import Report, Study
+
+__all__ = ["Report", "Study", "model_card"]

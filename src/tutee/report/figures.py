@@ -1,0 +1,96 @@
+"""How figures read, alike in the terminal, on the page and in the model card."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tutee.options import METRICS
+
+Figures = Mapping[str, Any]
+
+
+def is_share(metric: str) -> bool:
+    """A user's own metric may have any scale, and is not shown as a percentage."""
+    return metric in METRICS or metric.endswith("agreement")
+
+
+def score(value: float | None, metric: str = "accuracy") -> str:
+    return "-" if value is None else f"{value:.1%}" if is_share(metric) else f"{value:.4g}"
+
+
+def points(value: float, metric: str = "accuracy") -> str:
+    """A score or a difference without its unit."""
+    return f"{round(100 * value, 1) + 0.0:.1f}" if is_share(metric) else f"{value:.3g}"
+
+
+def unit(metric: str) -> str:
+    return " points" if is_share(metric) else ""
+
+
+def span(interval: Sequence[float], metric: str = "accuracy") -> str:
+    return f"{points(interval[0], metric)} to {points(interval[1], metric)}"
+
+
+def count(value: int | None) -> str:
+    if value is None:
+        return "-"
+    return next(
+        (f"{value / size:.1f}{mark}" for size, mark in ((1e9, "B"), (1e6, "M"), (1e3, "k")) if value >= size),
+        str(value),
+    )
+
+
+def milliseconds(value: float | None) -> str:
+    return "-" if value is None else f"{value:.1f} ms" if value >= 1 else f"{value:.2g} ms"
+
+
+def shown_models(report: Figures) -> dict[str, Figures]:
+    """The models by the name that a reader sees. A delivered control is one model, shown once."""
+    models = report["models"]
+    control = "control (cut, not distilled)" if report.get("cut") else "control"
+    if report.get("delivered") == "control":
+        named = {
+            "teacher": models["teacher"],
+            "distilled": models.get("distilled"),
+            f"{control}, delivered": models["control"],
+        }
+    else:
+        named = {"teacher": models["teacher"], "student": models["student"], control: models["control"]}
+    return {name: model for name, model in named.items() if model}
+
+
+def model_table(report: Figures) -> list[list[str]]:
+    """A header and a row for each model."""
+    metric, by_labels = report["metric"], report["reference"] == "labels"
+    agrees = bool(report["models"]["teacher"]) and metric != "agreement"
+    table = [["", metric, *["agrees"] * agrees, "parameters", "latency"]]
+    for name, model in shown_models(report).items():
+        low, high = (points(bound, metric) for bound in model["interval"])
+        scored = f"{score(model['score'], metric)} ({low}-{high})" if by_labels or name != "teacher" else "-"
+        table.append(
+            [
+                name,
+                scored,
+                *[score(model["agreement"])] * agrees,
+                count(model["parameters"]),
+                milliseconds(model["latency_ms"]),
+            ]
+        )
+    return table
+
+
+def row_counts(report: Figures) -> str:
+    rows = report["rows"]
+    parts = [f"{rows['train']:,} for training ({rows['labelled']:,} labelled)"] if rows["train"] else []
+    names = {
+        "mixtures": "mixed from them",
+        "validation": "for validation",
+        "eval": "held out for evaluation" if report.get("held_out") else "for evaluation",
+        "skipped": "skipped",
+        "truncated": "truncated",
+        "overlapping": "left out for overlap",
+    }
+    return (
+        "Rows: "
+        + ", ".join([*parts, *(f"{rows[key]:,} {name}" for key, name in names.items() if rows.get(key))])
+        + "."
+    )

@@ -1,0 +1,5 @@
+from tutee.report.figures import Figures
+
+
+def render_page(report: Figures) -> str:
+    return ""

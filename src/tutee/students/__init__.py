@@ -1,0 +1,1 @@
+"""Students that Tutee builds when the user names none."""

@@ -1,0 +1,132 @@
+"""One teacher or several, each asked only for the rows that its cache lacks."""
+
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from scipy import special
+
+from tutee import progress
+from tutee.data.inputs import Inputs
+from tutee.data.labels import class_order
+from tutee.errors import TuteeError
+from tutee.metrics import probabilities
+from tutee.models.predictor import Chunk, Predictor
+from tutee.teachers.cache import Cache
+
+SAMPLE_ROWS, SPOT_CHECK_ROWS = 48, 16
+BF16_TOLERANCE = 0.05
+SAVE_SECONDS, PAID_SAVE_SECONDS = 5.0, 0.1
+
+
+class CachedTeacher:
+    def __init__(
+        self, model: Predictor, root: Path, precision: str, inputs: Inputs, keys: np.ndarray
+    ) -> None:
+        self.model, self.fingerprint = model, model.fingerprint()
+        self.computed = 0
+        try:
+            self.precision = self._precision(root, inputs, keys) if precision == "auto" else precision
+            self.cache = Cache.of(root, self.fingerprint, self.precision)
+            self._spot_check(inputs, keys)
+            self.cache.note(name=model.name, precision=self.precision, paid=model.paid)
+        except OSError as error:
+            raise TuteeError(
+                f"The cache {root} cannot be written ({error.strerror}). See --cache-dir."
+            ) from None
+
+    def _precision(self, root: Path, inputs: Inputs, keys: np.ndarray) -> str:
+        """bf16 if it is faster here and no probability on a sample moves far."""
+        if not self.model.gains_from_bf16():
+            return "fp32"
+        halved = Cache.of(root, self.fingerprint, "bf16")
+        if not halved.info.get("agrees_with_fp32"):
+            sample = inputs.take(np.argsort(keys)[:SAMPLE_ROWS])
+            exact, rounded = (
+                probabilities(self.model.logits(sample, p), self.model.multi_label) for p in ("fp32", "bf16")
+            )
+            if np.abs(exact - rounded).max() > BF16_TOLERANCE:
+                return "fp32"
+            halved.note(agrees_with_fp32=True)
+        return "bf16"
+
+    def _spot_check(self, inputs: Inputs, keys: np.ndarray) -> None:
+        """A user's code can depend on things that no fingerprint sees, so some stored rows are asked again."""
+        if self.model.sealed:
+            return
+        stored = np.flatnonzero(self.cache.get(keys)[0])
+        if len(stored):
+            rows = stored[np.unique(np.linspace(0, len(stored) - 1, SPOT_CHECK_ROWS).astype(int))]
+            old, new = self.cache.get(keys[rows])[1], self.model.logits(inputs.take(rows), self.precision)
+            slack = (1e-4 if self.precision == "fp32" else 0.03) * (1 + np.abs(old).max())
+            if old.shape != new.shape or np.abs(old - new).max() > slack:
+                progress.say(
+                    f"{self.model.name} no longer gives the outputs in its cache, which starts afresh."
+                )
+                self.cache.clear()
+
+    def logits(self, inputs: Inputs, keys: np.ndarray) -> np.ndarray:
+        missing = np.flatnonzero(~self.cache.get(keys)[0])
+        missing = missing[np.sort(np.unique(keys[missing], return_index=True)[1])]
+        if len(missing):
+            self._compute(inputs.take(missing), keys[missing])
+        found, logits = self.cache.get(keys)
+        if not found.all():
+            raise TuteeError(
+                f"The cache {self.cache.folder} was cleared while in use. Run the command again."
+            )
+        return logits
+
+    def _compute(self, inputs: Inputs, keys: np.ndarray) -> None:
+        unsaved: list[Chunk] = []
+        saved_at, width = time.monotonic(), self.cache.width()
+
+        def save() -> None:
+            if unsaved:
+                positions, logits = map(np.concatenate, zip(*unsaved, strict=True))
+                self.cache.put(keys[positions], logits)
+                unsaved.clear()
+
+        try:
+            with progress.bar(f"Asking {self.model.name}", len(keys)) as advance:
+                for positions, logits in self.model.chunks(inputs, self.precision):
+                    if (width := width or logits.shape[1]) != logits.shape[1]:
+                        raise TuteeError(
+                            f"{self.model.name} gave {width} classes before and gives {logits.shape[1]} now. "
+                            "If it has changed, change its --teacher-id."
+                        )
+                    unsaved.append((positions, logits))
+                    self.computed += len(positions)
+                    advance(len(positions))
+                    if time.monotonic() - saved_at > (PAID_SAVE_SECONDS if self.model.paid else SAVE_SECONDS):
+                        save()
+                        saved_at = time.monotonic()
+        finally:
+            save()
+        if self.model.call_ms is not None:
+            self.cache.note(call_ms=self.model.call_ms)
+        self.cache.compact()
+
+
+class Ensemble:
+    """The mean of its members' probabilities, with their classes matched by name."""
+
+    def __init__(self, members: Sequence[CachedTeacher], classes: list[str], multi_label: bool) -> None:
+        self.members, self.multi_label = members, multi_label
+        self.name = " + ".join(member.model.name for member in members)
+        self._orders = [class_order(m.model.classes or classes, classes, m.model.name) for m in members]
+
+    @property
+    def computed(self) -> int:
+        return sum(member.computed for member in self.members)
+
+    def logits(self, inputs: Inputs, keys: np.ndarray) -> np.ndarray:
+        each = [m.logits(inputs, keys)[:, order] for m, order in zip(self.members, self._orders, strict=True)]
+        if len(each) == 1:
+            return np.ascontiguousarray(each[0])
+        stacked = np.stack(each)
+        if self.multi_label:
+            yes, no = (special.logsumexp(special.log_expit(sign * stacked), 0) for sign in (1, -1))
+            return (yes - no).astype(np.float32)
+        return (special.logsumexp(special.log_softmax(stacked, -1), 0) - np.log(len(each))).astype(np.float32)

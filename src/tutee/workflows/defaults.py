@@ -1,0 +1,59 @@
+"""What the options that were left out become, for this student and this much data."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from tutee.data.batching import Sampler
+from tutee.options import TrainOptions
+from tutee.tasks.classifier import Classifier
+from tutee.tasks.text import TextClassifier
+
+SMALL_MODEL_STEPS, MIN_STEPS = 4000, 100
+MANY_TEXTS = 10_000
+
+
+def is_small(student: Classifier) -> bool:
+    """Its steps cost so little that thousands of them take seconds."""
+    return student.arithmetic("auto").small and not isinstance(student, TextClassifier)
+
+
+def _learning_rate(student: Classifier, options: TrainOptions) -> float:
+    if not isinstance(student, TextClassifier):
+        return 1e-2 if student.size()[0] < 10_000 else 3e-3 if is_small(student) else 1e-3
+    width = student.model.get_input_embeddings().embedding_dim
+    width = getattr(student.model.config, "hidden_size", width)
+    if str(options.student).endswith(".json"):  # new weights
+        return min(2e-3, 0.15 / width)
+    return float(f"{min(2e-3, 0.05 / width):.2g}")
+
+
+def recipe_defaults(
+    options: TrainOptions, student: Classifier, labelled: np.ndarray, unlabelled: np.ndarray, mixtures: int
+) -> dict[str, Any]:
+    """The values for `options.replace`. Length is stated in steps."""
+    rows = len(labelled) + len(unlabelled)
+    text = isinstance(student, TextClassifier)
+    batch_size = options.batch_size or (
+        (64 if rows >= MANY_TEXTS else 32) if text else 128 if is_small(student) else 64
+    )
+    pool = np.concatenate([unlabelled, np.zeros(mixtures, int)])
+    per_epoch = Sampler(labelled, pool, batch_size, 0).steps_per_epoch
+    if options.epochs:
+        steps = max(1, math.ceil(round(options.epochs * per_epoch, 6)))
+    else:
+        # More rows need fewer passes: 20 up to 2,500 rows, 4 at 60,000, and never under 2.
+        epochs = np.clip(1000 / math.sqrt(rows + mixtures), 2, 20) * (3 if is_small(student) else 1)
+        usual = max(math.ceil(epochs * per_epoch), SMALL_MODEL_STEPS if is_small(student) else MIN_STEPS)
+        steps = options.steps or usual
+    return {
+        "epochs": None,
+        "steps": steps,
+        "batch_size": batch_size,
+        "learning_rate": options.learning_rate or _learning_rate(student, options),
+        "optimizer": options.optimizer
+        or ("lazy-adamw" if text and student.device.type == "cpu" else "adamw"),
+        "warmup": options.warmup if options.warmup is not None else 0.06 * (options.schedule != "constant"),
+        "precision": student.arithmetic(options.precision).precision,
+    }

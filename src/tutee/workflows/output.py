@@ -1,0 +1,144 @@
+"""The output folder. It knows the files that Tutee wrote, by content, and touches no others."""
+
+import json
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from hashlib import file_digest
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from xxhash import xxh3_128
+
+from tutee import files
+from tutee.errors import TuteeError, listed
+from tutee.workflows.opening import read_json
+
+FORMAT = 1
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return file_digest(file, xxh3_128).hexdigest()  # type: ignore[arg-type]
+
+
+class Output:
+    def __init__(self, folder: Path, verb: str, run_file: Path | None = None) -> None:
+        self.folder, self.verb, self.run_file = folder, verb, run_file
+        self.private = folder / ".tutee"
+        self.work = self.private / "work"
+        """Checkpoints and what an unfinished run has decided."""
+        self._manifest = read_json(self.private / "files.json")
+
+    @classmethod
+    @contextmanager
+    def claim(
+        cls, folder: Path | None, verb: str, overwrite: bool, run_file: Path | None = None
+    ) -> Iterator["Output | None"]:
+        """Hold the folder for one run. If the run leaves nothing, neither does this."""
+        if folder is None:
+            yield None
+            return
+        private = folder / ".tutee"
+        made = [path for path in (private, *private.parents) if not path.exists()]
+        lock = FileLock(private / "lock", timeout=0)
+        try:
+            private.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout:
+            raise TuteeError(
+                f"Another run is writing to {folder}. Wait for it, or choose another --out."
+            ) from None
+        except OSError as error:
+            raise TuteeError(f"--out {folder} cannot be written: {error.strerror}.") from None
+        try:
+            output = cls(folder, verb, run_file)
+            output._refuse_replacing(overwrite)
+            yield output
+        finally:
+            lock.release()
+            with suppress(OSError):
+                if made and not any(path.name != "lock" for path in private.iterdir()):
+                    (private / "lock").unlink(missing_ok=True)
+                    for path in made:
+                        path.rmdir()
+
+    def _refuse_replacing(self, overwrite: bool) -> None:
+        if self._manifest.get("verb", self.verb) != self.verb:
+            raise TuteeError(
+                f"{self.folder} holds the output of `tutee {self._manifest['verb']}`. Choose another --out."
+            )
+        if self.finished and not overwrite:
+            raise TuteeError(f"{self.folder} holds a finished run. Add --overwrite, or choose another --out.")
+
+    @property
+    def finished(self) -> bool:
+        present = any((self.folder / name).exists() for name in self._manifest.get("files", ()))
+        return bool(self._manifest.get("finished")) and present
+
+    def unfinished_run(self) -> dict[str, Any]:
+        """What an earlier run remembered, if it got as far as a checkpoint."""
+        return read_json(self.work / "run.json") if any(self.work.glob("*.pt")) else {}
+
+    def remember(self, state: dict[str, Any]) -> None:
+        """Begin a run, dropping the checkpoints of any earlier one."""
+        shutil.rmtree(self.work, ignore_errors=True)
+        self.work.mkdir()
+        files.write_text(self.work / "run.json", json.dumps({"format": FORMAT, **state}))
+
+    def _is_ours(self, path: Path) -> bool:
+        if path.is_symlink() or not path.is_file() or path.name not in self._manifest.get("files", {}):
+            return False
+        # An edited run.yaml that is being run lives on in the new one.
+        return _digest(path) in self._manifest["files"][path.name] or bool(
+            self.run_file and path.samefile(self.run_file)
+        )
+
+    def refuse_foreign(self, names: list[str]) -> None:
+        paths = [self.folder / name for name in sorted(names)]
+        if foreign := [p.name for p in paths if (p.exists() or p.is_symlink()) and not self._is_ours(p)]:
+            raise TuteeError(
+                f"Tutee would replace {listed(foreign)} in {self.folder}, which it did not write or which was edited. "
+                "Move that away, or choose another --out."
+            )
+
+    @contextmanager
+    def _staged(self, write: Callable[[Path], None]) -> Iterator[list[Path]]:
+        stage = self.private / "stage"
+        shutil.rmtree(stage, ignore_errors=True)
+        try:
+            stage.mkdir()
+            write(stage)
+            yield sorted(stage.iterdir())
+        except OSError as error:
+            raise TuteeError(f"{self.folder} cannot be written: {error.strerror}.") from None
+        finally:
+            shutil.rmtree(stage, ignore_errors=True)
+
+    def rehearse(self, write: Callable[[Path], None], others: list[str]) -> None:
+        """Find out now, not after training, whether the files can be written and put in place."""
+        with self._staged(write) as staged:
+            self.refuse_foreign([*others, *(path.name for path in staged)])
+
+    def publish(self, write: Callable[[Path], None], finished: bool) -> None:
+        """Make the folder hold what `write` makes, in place of what Tutee put there before."""
+        with self._staged(write) as staged:
+            self.refuse_foreign([path.name for path in staged])
+            old: dict[str, list[str]] = self._manifest.get("files", {})
+            new = {path.name: [_digest(path)] for path in staged}
+            # Both sets count as ours until the last file has moved, wherever a kill falls.
+            self._record({name: old.get(name, []) + new.get(name, []) for name in old | new}, finished=False)
+            for name in old.keys() - new.keys():
+                if Path(name).name == name and self._is_ours(self.folder / name):
+                    (self.folder / name).unlink()
+            for path in staged:
+                with files.replacing(self.folder / path.name) as scratch:
+                    path.replace(scratch)
+            self._record(new, finished)
+        if finished:
+            shutil.rmtree(self.work, ignore_errors=True)
+
+    def _record(self, digests: dict[str, list[str]], finished: bool) -> None:
+        self._manifest = {"format": FORMAT, "verb": self.verb, "finished": finished, "files": digests}
+        files.write_text(self.private / "files.json", json.dumps(self._manifest))

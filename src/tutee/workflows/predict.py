@@ -1,0 +1,92 @@
+"""`tutee predict`: a label and a confidence for each row."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from tutee import progress
+from tutee.data.labels import class_order
+from tutee.errors import TuteeError, counted
+from tutee.metrics import confidences, predictions
+from tutee.models import hub
+from tutee.models.predictor import gather
+from tutee.options import EvaluateOptions, PredictOptions
+from tutee.workflows import run_file
+from tutee.workflows.measure import class_names
+from tutee.workflows.opening import Named, open_saved, read_json
+from tutee.workflows.scene import Scene, teachers_of
+
+
+def predict(model: Any, data: Any = None, **given: Any) -> list[dict[str, Any]]:
+    """A `{"label", "confidence"}` for each row, in order. `model` may be the `Result` of `distill`.
+
+    With `fallback=teacher`, the teacher answers the rows below the threshold, and `"model"` says who answered.
+    """
+    options = PredictOptions.parse({"model": model, "data": data, **given})
+    if options.threshold is not None and options.fallback is None:
+        raise TuteeError("--threshold does nothing without --fallback. Leave it out.")
+    with progress.silenced(options.quiet):
+        scene, threshold = open_scene(options, options.fallback, "fallback", "unlabelled")
+        threshold = threshold if options.threshold is None else options.threshold
+        if scene.teachers and threshold is None:
+            raise TuteeError("The model has no report with a hand-over threshold. Give one with --threshold.")
+        scene.count_truncated(scene.models[:1])
+        logits = model_logits(scene)
+        unsure = confidences(logits, scene.multi_label) < (threshold or 0)
+        if scene.teachers:
+            progress.say(f"The teacher answers {counted(int(unsure.sum()), 'row')} of {len(unsure):,}.")
+            if unsure.any():
+                logits[unsure] = scene.teacher_logits(np.flatnonzero(unsure))
+    numbered = all(re.fullmatch("0|-?[1-9][0-9]{0,17}", name) for name in scene.classes)
+    classes = [int(name) if numbered else name for name in scene.classes]
+    answers = zip(
+        predictions(logits, scene.multi_label), confidences(logits, scene.multi_label).tolist(), strict=True
+    )
+    rows = [{"label": class_names(ids, classes), "confidence": confidence} for ids, confidence in answers]
+    if scene.teachers:
+        return [
+            {**row, "model": "teacher" if sent else "student"} for row, sent in zip(rows, unsure, strict=True)
+        ]
+    return rows
+
+
+def load(folder: str | os.PathLike[str], factory: Any = None) -> Any:
+    """The torch module that `tutee train` saved, in eval mode. `factory` builds a module with code of its own."""
+    named = Named.of(folder, "model")
+    if named.saved:
+        return open_saved(Path(named.found), named.saved, factory, device=torch.device("cpu")).model
+    return hub.load(named.found, trained=True, trust_remote_code=False)[0]
+
+
+def open_scene(
+    options: PredictOptions | EvaluateOptions, teacher: Any, teacher_option: str, role: str
+) -> tuple[Scene, float | None]:
+    """The scene around a trained model, and the hand-over threshold that its run chose."""
+    given, columns = options.model, None
+    if hasattr(given, "classifier") and hasattr(given, "report"):  # a Result
+        model, report = Named("model", given.classifier.name, given.classifier), given.report
+    else:
+        model, report = Named.of(given, "model"), {}
+    if isinstance(model.found, str) and Path(model.found, "run.yaml").is_file():
+        report = read_json(Path(model.found, "report.json"))
+        columns = run_file.read(Path(model.found, "run.yaml")).get("text_column")
+    if options.factory is not None and "layers" not in model.saved:
+        raise TuteeError("--factory does nothing here: it needs the folder of a plain module. Leave it out.")
+    teachers = teachers_of(teacher, teacher_option)
+    scene = Scene(options, teachers, model=model, data={role: options.data}, usual_text_columns=columns)
+    options.refuse_idle(scene.cases)
+    return scene, report.get("hand_over", {}).get("threshold")
+
+
+def model_logits(scene: Scene) -> np.ndarray:
+    """The trained model's fp32 logits for all rows, in the order of the scene's classes."""
+    model, classes, chunks = scene.models[0], scene.classes, []
+    with progress.bar(f"Running {model.name}", len(scene.rows)) as advance:
+        for chunk in model.chunks(scene.rows.inputs):
+            chunks.append(chunk)
+            advance(len(chunk[0]))
+    return gather(chunks)[:, class_order(model.classes or classes, classes, model.name)]

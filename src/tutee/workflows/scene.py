@@ -1,0 +1,228 @@
+"""What every verb starts with: the models opened, the rows read, and the classes that they agree on."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from torch import nn
+
+from tutee import options as case
+from tutee import progress
+from tutee.data.columns import USUAL_NAMES, Columns
+from tutee.data.delimited import plain_name
+from tutee.data.inputs import Table
+from tutee.data.labels import ClassIndex, canonical, same_classes, unnamed
+from tutee.data.read import Reader, Source
+from tutee.data.rows import Rows, Wanted
+from tutee.errors import TuteeError, counted, listed
+from tutee.models.hardware import choose_device
+from tutee.models.predictor import Predictor
+from tutee.options import TABLE, TENSOR, TEXT, RunOptions
+from tutee.tasks.module import ModuleClassifier
+from tutee.teachers.ensemble import CachedTeacher, Ensemble
+from tutee.teachers.estimator import EstimatorTeacher
+from tutee.teachers.function import FunctionTeacher
+from tutee.workflows.opening import Named
+
+
+def teachers_of(given: Any, option: str) -> list[Named]:
+    members = given if isinstance(given, list) else [] if given is None else [given]
+    return [Named.of(member, option) for member in members]
+
+
+class Scene:
+    def __init__(
+        self,
+        options: RunOptions,
+        teachers: Sequence[Named],
+        *,
+        model: Named | None = None,
+        student: Named | None = None,
+        data: Mapping[str, Any],
+        usual_text_columns: Sequence[str] | None = None,
+    ) -> None:
+        """`model` is a trained one to run. A `student` is not opened here, and only helps to tell the task."""
+        self.options, self.device = options, choose_device(options.device)
+        self.notes: list[str] = []
+        named = [*([model] if model else []), *teachers]
+        # transformers takes seconds to load a model, so a fault in the data is found first.
+        light = [None if n.is_transformers else n.open(options, self.device, False) for n in named]
+        features, numeric = _known_columns([opened for opened in light if opened])
+        sources = self._read(data, [*(features or ()), *(usual_text_columns or ())])
+        first = next(iter(sources.values()))
+        text = self._is_text([*named, *([student] if student else [])], first, features)
+        self.models = [
+            opened or n.open(options, self.device, text) for opened, n in zip(light, named, strict=True)
+        ]
+        self.model = self.models[0] if model else None
+        self.teachers = self.models[bool(model) :]
+        self.multi_label = self._settle_multi_label()
+        if not (usual_text_columns and _has_columns(first, usual_text_columns)):
+            usual_text_columns = features
+        wanted = Wanted(
+            text,
+            options.text_column or usual_text_columns,
+            features or options.feature_columns,
+            getattr(options, "label_column", None),
+            getattr(options, "group_column", None),
+            options.labels or next((opened.classes for opened in self.models if opened.classes), ()),
+            numeric,
+            keep_empty="data" not in data,
+        )
+        if (
+            features
+            and options.feature_columns
+            and {*map(plain_name, features)} != {*map(plain_name, options.feature_columns)}
+        ):
+            raise TuteeError(f"The model reads the columns {listed(features)}. Leave --feature-columns out.")
+        self.rows = Rows(sources, wanted)
+        self.note(*self.rows.notes)
+        tabular = isinstance(self.rows.inputs, Table) or isinstance(self.models[0], EstimatorTeacher)
+        self.task = getattr(options, "task", None) or (TEXT if text else TABLE if tabular else TENSOR)
+        self.cases = self._cases(text, [*named, *([student] if student else [])])
+        self._cached: dict[int, CachedTeacher] = {}
+
+    def note(self, *notes: str) -> None:
+        for note in notes:
+            progress.say(note)
+        self.notes += notes
+
+    def _read(self, data: Mapping[str, Any], known: list[Any]) -> dict[str, Source]:
+        options = self.options
+        label, group = (getattr(options, name, None) for name in ("label_column", "group_column"))
+        names = [*known, *(options.text_column or ()), *(options.feature_columns or ()), label, group]
+        expected = USUAL_NAMES | {plain_name(name) for name in names if name is not None}
+        reader = Reader(expected, label, group, keep_items=options.collate is not None)
+        return {role: reader.read(given, role) for role, given in data.items() if given is not None}
+
+    def _is_text(self, named: Sequence[Named], source: Source, features: list[Any] | None) -> bool:
+        task, frame = getattr(self.options, "task", None), source.content
+        if needing := next((n for n in named if n.needs_text), None):
+            if task not in (None, TEXT):
+                raise TuteeError(f"{needing.name} reads text, so the task is not {task}. Leave --task out.")
+            return True
+        if task or not isinstance(frame, pd.DataFrame):
+            return task == TEXT
+        if self.options.text_column or any(n.is_transformers for n in named):
+            return True
+        return (
+            not features
+            and not self.options.feature_columns
+            and bool(Columns(frame, source.name).usual_texts())
+        )
+
+    def _settle_multi_label(self) -> bool:
+        multi_label = getattr(self.options, "multi_label", None)
+        multi_label = any(model.multi_label for model in self.models) if multi_label is None else multi_label
+        for model in self.models:
+            model.multi_label = multi_label
+        return multi_label
+
+    def _cases(self, text: bool, named: Sequence[Named]) -> set[str]:
+        """Which kinds of option do anything here."""
+        kinds = {type(teacher) for teacher in self.teachers}
+        holds = {
+            case.WITH_TEXT: text,
+            case.WITH_NUMBERS: not text,
+            case.WITH_COLUMNS: isinstance(self.rows.inputs, Table),
+            case.WITH_CALLABLE: FunctionTeacher in kinds,
+            case.WITH_OWN_CODE: bool(kinds & {FunctionTeacher, ModuleClassifier}),
+            case.WITH_MODULE: any(
+                n.saved or (isinstance(n.found, nn.Module) and not (text and n.is_transformers))
+                for n in named
+            ),
+        }
+        return {name for name, true in holds.items() if true}
+
+    def _cached_teacher(self, index: int) -> CachedTeacher:
+        if index not in self._cached:
+            teacher, options = self.teachers[index], self.options
+            if isinstance(teacher, FunctionTeacher) and teacher.teacher_id and index:
+                teacher.teacher_id += f" {index}"  # members of an ensemble share the option
+            rows = self.rows
+            self._cached[index] = CachedTeacher(
+                teacher, options.cache_folder(), options.teacher_precision, rows.inputs, rows.keys
+            )
+        return self._cached[index]
+
+    @cached_property
+    def classes(self) -> list[str]:
+        """Named by the options, else by the first model that names them, else by the data set."""
+        names = self.options.labels
+        for model in self.models:
+            own = model.classes = model.classes or self._count_classes(model)
+            if names and len(names) != len(own):
+                raise TuteeError(f"--labels names {len(names)} classes, and {model.name} has {len(own)}.")
+            if names and (unnamed(own) or not same_classes(own, names)):
+                model.classes = list(names)
+        known = [model.classes or [] for model in self.models]
+        from_data = self.rows.label_names() or []
+        candidates = [
+            names or [],
+            *(own for own in known if not unnamed(own)),
+            from_data * (len(from_data) == len(known[0])),
+        ]
+        return ClassIndex(next((candidate for candidate in candidates if candidate), known[0])).classes
+
+    def _count_classes(self, model: Predictor) -> list[str]:
+        rows = self.rows
+        if isinstance(model, ModuleClassifier):
+            declared = model is not self.model and self.options.teacher_output
+            remedy = "Say --teacher-output probabilities, or remove its last layer."
+            count = model.dry_run(rows.inputs, None if declared else remedy)
+        elif isinstance(model, FunctionTeacher) and model.output == "labels":
+            return self.options.labels or (self.model and self.model.classes) or self._classes_in_data()
+        else:  # one row's answer shows it, and is kept
+            count = (
+                self._cached_teacher(self.teachers.index(model))
+                .logits(rows.inputs.take(np.zeros(1, int)), rows.keys[:1])
+                .shape[1]
+            )
+        return [str(index) for index in range(count)]
+
+    def _classes_in_data(self) -> list[str]:
+        spellings = {canonical(label): str(label).strip() for label in reversed(self.rows.written_labels())}
+        names = sorted(spellings.keys() - {"", "-1"}, key=lambda name: (len(name) * name.isdigit(), name))
+        if len(names) < 2 or self.multi_label:
+            raise TuteeError("The teacher returns labels, so name all the classes with --labels a,b,c.")
+        return [name if name.isdigit() else spellings[name] for name in names]
+
+    @cached_property
+    def labels(self) -> np.ndarray:
+        return self.rows.labels(self.classes, self.multi_label)
+
+    @cached_property
+    def teacher(self) -> Ensemble:
+        classes = self.classes
+        return Ensemble(
+            [self._cached_teacher(i) for i in range(len(self.teachers))], classes, self.multi_label
+        )
+
+    def teacher_logits(self, rows: np.ndarray) -> np.ndarray:
+        return self.teacher.logits(self.rows.inputs.take(rows), self.rows.keys[rows])
+
+    def count_truncated(self, models: Sequence[Predictor]) -> int:
+        cut = np.flatnonzero(np.any([model.truncated(self.rows.inputs) for model in models], 0))
+        if len(cut):
+            first = self.rows.place(cut[0])
+            self.note(
+                f"Truncated {counted(len(cut), 'row')} to fit a model or --max-length; the first is {first}."
+            )
+        return len(cut)
+
+
+def _known_columns(models: Sequence[Predictor]) -> tuple[list[Any] | None, dict[Any, bool]]:
+    known = [model.columns() for model in models]
+    # A scikit-learn model insists on its order of columns; Tutee's own go by name.
+    ordered = [
+        names for model, (names, _) in zip(models, known, strict=True) if isinstance(model, EstimatorTeacher)
+    ]
+    names = next((names for names in (*ordered, *(names for names, _ in known)) if names), None)
+    return names, {name: is_number for _, numeric in known for name, is_number in numeric.items()}
+
+
+def _has_columns(source: Source, names: Sequence[str]) -> bool:
+    frame = source.content
+    return isinstance(frame, pd.DataFrame) and None not in map(Columns(frame, source.name).find, names)
