@@ -143,9 +143,7 @@ def list_cache(**values: Any) -> None:
 def clear_cache(**values: Any) -> None:
     """Remove stored outputs, sparing those that may have cost money."""
     removed = tutee.clear_cache(**_given(values))
-    _show(
-        f"Removed {counted(sum(entry['rows'] for entry in removed), 'row')} of {counted(len(removed), 'teacher')}."
-    )
+    _show(f"Removed {counted(sum(entry['rows'] for entry in removed), 'row')} of {counted(len(removed), 'teacher')}.")
     if spared := [entry for entry in tutee.list_cache(cache_dir=values["cache_dir"]) if entry["paid"]]:
         _show(f"Kept the answers of {counted(len(spared), 'callable teacher')}; --paid removes them too.")
 

@@ -9,6 +9,10 @@ class TuteeError(Exception):
     """A mistake in the input or the options. The message names the cause and the remedy."""
 
 
+class NotFiniteError(TuteeError):
+    """A model gave NaN or infinity. Callers that know more of the cause say it."""
+
+
 def flag(option: str) -> str:
     """An option's name as the shell spells it."""
     return "--" + option.replace("_", "-")

@@ -41,9 +41,7 @@ def _indicators(labels: np.ndarray, classes: int) -> sparse.csr_array:
     return sparse.csr_array((np.ones(len(labels)), (np.arange(len(labels)), labels)), (len(labels), classes))
 
 
-def class_counts(
-    truth: np.ndarray, predicted: np.ndarray, classes: int, weights: np.ndarray
-) -> list[np.ndarray]:
+def class_counts(truth: np.ndarray, predicted: np.ndarray, classes: int, weights: np.ndarray) -> list[np.ndarray]:
     """For each row of weights and each class: hits, true rows and predicted rows."""
     actual, named = _indicators(truth, classes), _indicators(predicted, classes)
     return [weights @ counts for counts in (actual.multiply(named), actual, named)]
@@ -115,10 +113,7 @@ def per_class(truth: np.ndarray, predicted: np.ndarray, classes: int) -> dict[st
     """Precision, recall and F1 of each class; None where it is undefined."""
     hits, actual, named = (c[0] for c in class_counts(truth, predicted, classes, np.ones((1, len(truth)))))
     ratios = {"precision": (hits, named), "recall": (hits, actual), "f1": (2 * hits, actual + named)}
-    return {
-        name: [float(a / b) if b else None for a, b in zip(*pair, strict=True)]
-        for name, pair in ratios.items()
-    }
+    return {name: [float(a / b) if b else None for a, b in zip(*pair, strict=True)] for name, pair in ratios.items()}
 
 
 def calibration(truth: np.ndarray, logits: np.ndarray, bins: int = 10) -> dict[str, Any]:
@@ -128,11 +123,7 @@ def calibration(truth: np.ndarray, logits: np.ndarray, bins: int = 10) -> dict[s
     confidence, right = confidences(logits, False), predictions(logits, False) == truth
     where = np.minimum((confidence * bins).astype(int), bins - 1)
     filled = [
-        {
-            "confidence": float(confidence[rows].mean()),
-            "accuracy": float(right[rows].mean()),
-            "rows": int(rows.sum()),
-        }
+        {"confidence": float(confidence[rows].mean()), "accuracy": float(right[rows].mean()), "rows": int(rows.sum())}
         for rows in (where == index for index in np.unique(where))
     ]
     error = sum(abs(b["confidence"] - b["accuracy"]) * b["rows"] for b in filled) / len(truth)
@@ -147,7 +138,11 @@ def held_out_errors(truth: np.ndarray, logits: np.ndarray, weights: np.ndarray) 
     """
     multi_label = truth.ndim > 1
     target = truth if multi_label else np.eye(logits.shape[1])[truth]
-    tries = [
-        np.square(probabilities(logits * s, multi_label) - target).sum(1) for s in np.geomspace(0.03, 30, 25)
-    ]
+    tries = [np.square(probabilities(logits * s, multi_label) - target).sum(1) for s in np.geomspace(0.03, 30, 25)]
     return min(tries, key=lambda errors: errors @ weights)
+
+
+def within_noise(shortfalls: np.ndarray, weights: np.ndarray) -> bool:
+    """Whether the weighted mean of one model's shortfall on each row is at most its standard error."""
+    mean = shortfalls @ weights
+    return bool(mean <= np.sqrt(np.square((shortfalls - mean) * weights).sum()) + 1e-9)

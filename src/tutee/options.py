@@ -53,7 +53,7 @@ def option(default: Any, text: str, only: str | None = None, *, changes_result: 
     return Field(default, description=text, json_schema_extra=extra)
 
 
-WITH_TEXT, WITH_COLUMNS, WITH_NUMBERS = "text", "a table of features", "tensors or a table"
+WITH_TEXT, WITH_COLUMNS = "text", "a table of features"
 WITH_MODULE, WITH_CALLABLE = "a plain torch module", "a callable teacher"
 WITH_OWN_CODE, WITH_CUT = "a callable or plain module as teacher", "a student cut from the teacher"
 WITH_TRANSFORMERS = "a transformers student"
@@ -114,9 +114,7 @@ class CacheOptions(Options):
     def cache_folder(self) -> Path:
         from platformdirs import user_cache_dir
 
-        return (
-            self.cache_dir or Path(os.environ.get("TUTEE_CACHE_DIR") or user_cache_dir("tutee")).expanduser()
-        )
+        return self.cache_dir or Path(os.environ.get("TUTEE_CACHE_DIR") or user_cache_dir("tutee")).expanduser()
 
 
 class ClearOptions(CacheOptions):
@@ -131,9 +129,7 @@ class DemoOptions(CacheOptions):
 class RunOptions(CacheOptions):
     """What every verb that reads rows and runs a model needs."""
 
-    data: Any = option(
-        ..., "The rows: a CSV, TSV, JSONL, JSON, Parquet, text, NPY or NPZ file, or hf:NAME:SPLIT."
-    )
+    data: Any = option(..., "The rows: a CSV, TSV, JSONL, JSON, Parquet, text, NPY or NPZ file, or hf:NAME:SPLIT.")
     text_column: Names | None = option(None, "The column of texts, or two for pairs: a,b.", WITH_TEXT)
     feature_columns: Names | None = option(None, "The columns that the models read: a,b,c.", WITH_COLUMNS)
     labels: Names | None = option(None, "The classes' names, in the order of the teacher's outputs: a,b,c.")
@@ -141,14 +137,10 @@ class RunOptions(CacheOptions):
         None, "What a callable teacher returns. A plain module is taken to return logits.", WITH_OWN_CODE
     )
     teacher_id: str | None = option(
-        None,
-        "A name for a callable teacher, to cache it across runs. Change it when it changes.",
-        WITH_CALLABLE,
+        None, "A name for a callable teacher, to cache it across runs. Change it when it changes.", WITH_CALLABLE
     )
     collate: Function | None = option(None, "Turns a list of rows into a plain module's input.", WITH_MODULE)
-    read_logits: Function | None = option(
-        None, "Takes the logits out of a plain module's output.", WITH_MODULE
-    )
+    read_logits: Function | None = option(None, "Takes the logits out of a plain module's output.", WITH_MODULE)
     max_length: Annotated[int, Field(ge=4)] | None = option(
         None, "Tokens kept of each row. Default: all that the model can read.", WITH_TEXT
     )
@@ -198,9 +190,7 @@ class TrainOptions(ScoringOptions):
         "A hub name, a folder, a config file or package.module:factory. Default: cut from a transformers "
         "teacher, else MiniLM-L6 for text and an MLP for the rest.",
     )
-    out: ExpandedPath | None = option(
-        None, "The folder for the student and its report.", changes_result=False
-    )
+    out: ExpandedPath | None = option(None, "The folder for the student and its report.", changes_result=False)
     overwrite: bool = option(False, "Replace the run that is in --out.", changes_result=False)
     unlabelled: Any = option(None, "More rows to train on. Their labels, if any, are not read.")
     eval_data: Any = option(None, "The rows that the report scores. Default: held out of --data.")
@@ -218,17 +208,13 @@ class TrainOptions(ScoringOptions):
     teacher_weight: Share | Literal["auto"] = option(
         "auto", "The share of the teacher's term, 0 to 1. auto: by what the teacher proves on your labels."
     )
-    temperature: Positive | None = option(
-        None, "Softens both models' outputs in the teacher's term. Default: 4."
-    )
+    temperature: Positive | None = option(None, "Softens both models' outputs in the teacher's term. Default: 4.")
     loss: Function = option("forward-kl", f"The teacher's term: {listed(LOSSES)}, or a function.")
-    class_weight: Annotated[
-        Literal["balanced"] | dict[str, Positive] | None, BeforeValidator(_as_class_weight)
-    ] = option(None, "balanced, or weights by name: spam=5,ham=1.")
+    class_weight: Annotated[Literal["balanced"] | dict[str, Positive] | None, BeforeValidator(_as_class_weight)] = (
+        option(None, "balanced, or weights by name: spam=5,ham=1.")
+    )
     mixtures: Annotated[int, Field(ge=0)] | None = option(
-        None,
-        "Extra rows, each mixed from two and labelled by the teacher. Default: by the data.",
-        WITH_NUMBERS,
+        None, "Extra rows, each mixed from two and labelled by the teacher. Default: by the data."
     )
     control: bool = option(True, "Also train the student without the teacher, where there are labels.")
     epochs: Positive | None = option(None, "Passes over the training rows. Default: by their number.")
@@ -270,9 +256,7 @@ class StudyOptions(TrainOptions):
         None, "The seeds to repeat each arm with: 1,2,3. Default: --seed and the two after it."
     )
     temperatures: Annotated[list[Positive], BeforeValidator(_as_list)] = option([], "Sweep these: 1,2,4,8.")
-    teacher_weights: Annotated[list[Share], BeforeValidator(_as_list)] = option(
-        [], "Sweep these: 0.1,0.5,0.9."
-    )
+    teacher_weights: Annotated[list[Share], BeforeValidator(_as_list)] = option([], "Sweep these: 0.1,0.5,0.9.")
     losses: Annotated[list[Function], BeforeValidator(_as_list)] = option([], "Sweep these: dkd,dist.")
     label_counts: Annotated[list[Count], BeforeValidator(_as_list)] = option(
         [], "Sweep the number of labels kept: 50,200."

@@ -42,16 +42,11 @@ class Sampler:
         with_label = min(share, len(labelled), max(1, size - (len(unlabelled) > 0)))
         without = min(max(1, size - with_label), len(unlabelled))
         parts = ((labelled, with_label), (unlabelled, without))
-        self.streams = [
-            Stream(rows, count, (seed, kind)) for kind, (rows, count) in enumerate(parts) if count
-        ]
+        self.streams = [Stream(rows, count, (seed, kind)) for kind, (rows, count) in enumerate(parts) if count]
         self.labelled_per_step = with_label
         self.steps_per_epoch = max(len(stream.rows) / stream.per_step for stream in self.streams)
         self.weights = np.concatenate(
-            [
-                np.full(s.per_step, len(s.rows) / total * (with_label + without) / s.per_step)
-                for s in self.streams
-            ]
+            [np.full(s.per_step, len(s.rows) / total * (with_label + without) / s.per_step) for s in self.streams]
         ).astype(np.float32)
         """For each place in a step, the weight that makes the step's mean stand for the mean over all rows."""
 
@@ -60,9 +55,7 @@ class Sampler:
         return np.concatenate([stream.at(step) for stream in self.streams])
 
 
-def group_by_length(
-    lengths: np.ndarray, max_tokens: int, max_rows: int, max_padding: int
-) -> list[np.ndarray]:
+def group_by_length(lengths: np.ndarray, max_tokens: int, max_rows: int, max_padding: int) -> list[np.ndarray]:
     """Split positions into groups of like length, longest first, each within the three limits.
 
     With a `max_padding` of 0 the rows are to be packed, so padding is not counted.

@@ -1,10 +1,12 @@
 """Recognising the numbers in a table that was read as text."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from tutee.data.read import Source
 from tutee.errors import TuteeError, shorten
 
 GAPS = ("", "na", "n/a", "nan", "null", "none", "?", "-", "#n/a")
@@ -12,10 +14,28 @@ POINT = r"[+-]?(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?"
 COMMA = r"[+-]?\d+(?:,\d+)?(?:e[+-]?\d+)?"
 THOUSANDS = r"[+-]?[1-9]\d{0,2}(?:[,.]\d{3})"
 DRESSED = "[(+−$€£ -]*[0-9][0-9,.'’ \u00a0\u202f]*[%$€£) \u00a0-]*"
+VERSION = r"\d+\.\d{1,2}(?:\.\d+)+"
 CODE = r"0\d+"
 
 
-def typed_column(cells: pd.Series, place: Callable[[int], str], numeric: bool | None = None) -> pd.Series:
+def is_numeric(cells: pd.Series) -> bool:
+    return pd.api.types.is_numeric_dtype(cells)
+
+
+def typed_table(frame: pd.DataFrame, source: Source, numeric: Mapping[Any, bool]) -> pd.DataFrame:
+    """A file's columns get their types. A DataFrame's keep theirs, unless `numeric` says otherwise."""
+    columns = {}
+    for name, cells in frame.items():
+        if cells.dtype == object and not source.untyped:
+            nested = cells.map(lambda cell: isinstance(cell, list | dict | np.ndarray))
+            if nested.any():
+                raise TuteeError(f"{source.place(int(nested.argmax()))}: the column {name} is nested. Flatten it.")
+        contradicts = name in numeric and numeric[name] != is_numeric(cells) and cells.dtype != "category"
+        columns[name] = _typed(cells, source.place, numeric.get(name)) if source.untyped or contradicts else cells
+    return pd.DataFrame(columns)
+
+
+def _typed(cells: pd.Series, place: Callable[[int], str], numeric: bool | None) -> pd.Series:
     """Numbers where the column holds numbers, else its texts. `numeric` is given where a model knows.
 
     `NA` and its like are gaps among numbers and plain text among words. Codes such as `007` are text.
@@ -40,12 +60,10 @@ def typed_column(cells: pd.Series, place: Callable[[int], str], numeric: bool | 
     plain = matching(POINT)
     if not plain.all() and matching(COMMA).all():
         if matching(THOUSANDS)[~plain].all():
-            raise refuse(
-                ~plain, "may be thousands or a decimal. Write it with a decimal point and no commas."
-            )
+            raise refuse(~plain, "may be thousands or a decimal. Write it with a decimal point and no commas.")
         filled = filled.str.replace(",", ".")
     elif not plain.all():
-        if numeric or plain.mean() > 0.9 or (matching(DRESSED) & ~matching(r"\d+\.\d+\.\d+")).all():
+        if numeric or plain.mean() > 0.9 or (matching(DRESSED) & ~matching(VERSION)).all():
             raise refuse(~plain, "is not a plain number. Write it as 1234.5, or leave the cell empty.")
         return as_text
     numbers = filled.astype("float64").reindex(texts.index)

@@ -22,18 +22,7 @@ PAIR_NAMES = (
 # In each of these, a name of an earlier group wins, and two names of one group are ambiguous.
 TEXT_NAMES = (
     ("text",),
-    (
-        "sentence",
-        "review",
-        "comment",
-        "message",
-        "tweet",
-        "utterance",
-        "content",
-        "document",
-        "query",
-        "question",
-    ),
+    ("sentence", "review", "comment", "message", "tweet", "utterance", "content", "document", "query", "question"),
 )
 LABEL_NAMES = (("label", "labels"), ("target", "class", "y"))
 TEXT_LABEL_NAMES = (LABEL_NAMES[0], (*LABEL_NAMES[1], "category", "intent", "sentiment", "topic"))
@@ -61,17 +50,13 @@ class Columns:
         if found is None:
             guess = nearest(str(wanted), map(str, self.frame.columns))
             hint = f"Did you mean {guess}?" if guess else f"See {flag(option)}."
-            raise TuteeError(
-                f"{self.name} has no column {wanted}. It has: {listed(self.frame.columns)}. {hint}"
-            )
+            raise TuteeError(f"{self.name} has no column {wanted}. It has: {listed(self.frame.columns)}. {hint}")
         return found
 
     def usual(self, groups: Sequence[Sequence[str]], option: str, taken: Iterable[Any] = ()) -> Any:
         spoken_for = set(taken)
         for group in groups:
-            found = [
-                column for column in map(self.find, group) if column is not None and column not in spoken_for
-            ]
+            found = [column for column in map(self.find, group) if column is not None and column not in spoken_for]
             if len(found) > 1:
                 what = option.replace("_", " ")
                 raise TuteeError(

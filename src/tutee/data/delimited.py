@@ -61,9 +61,7 @@ def parse_delimited(text: str, name: str, expected: set[str]) -> Grid:
     return Grid(header, rows, lines, title_rows, len(records) - len(rows))
 
 
-def _records(
-    text: str, name: str, separator: str, first_line: int = 0, **dialect: object
-) -> Iterator[Record]:
+def _records(text: str, name: str, separator: str, first_line: int = 0, **dialect: object) -> Iterator[Record]:
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, **dialect)  # type: ignore[arg-type]
     start = first_line + 1
     try:
@@ -81,9 +79,7 @@ def _records(
 
 def _body(text: str, name: str, separator: str, width: int, first_line: int) -> list[Record]:
     """The rows under the header. Many tab-separated files never quote, and a quote in them is plain text."""
-    literal = (
-        list(_records(text, name, separator, first_line, quoting=csv.QUOTE_NONE)) if separator == "\t" else []
-    )
+    literal = list(_records(text, name, separator, first_line, quoting=csv.QUOTE_NONE)) if separator == "\t" else []
     row_a_line = bool(literal) and all(len(cells) == width for _, cells in literal)
     try:
         quoted = list(_records(text, name, separator, first_line, strict=True))
@@ -94,9 +90,7 @@ def _body(text: str, name: str, separator: str, width: int, first_line: int) -> 
     return literal if row_a_line and len(quoted) != len(literal) else quoted
 
 
-def _layout(
-    text: str, name: str, separator: str, expected: set[str]
-) -> tuple[tuple[int, ...], str, int, Record]:
+def _layout(text: str, name: str, separator: str, expected: set[str]) -> tuple[tuple[int, ...], str, int, Record]:
     """How well a separator fits, the separator, the number of title rows, and the header."""
     records = list(islice(_records(text, name, separator), SAMPLE_ROWS))
     if not records:

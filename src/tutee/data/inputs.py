@@ -53,9 +53,7 @@ class Inputs(ABC):
         return keys
 
     def tensors(self) -> Tensor | dict[str, Tensor]:
-        raise TuteeError(
-            "A plain module cannot read these rows as they are. Turn them into tensors with --collate."
-        )
+        raise TuteeError("A plain module cannot read these rows as they are. Turn them into tensors with --collate.")
 
     def typical(self) -> Self:
         """One row, to time a model on."""
@@ -80,9 +78,7 @@ class Texts(Inputs):
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
         if len({part.values.shape[1] for part in parts}) > 1:
-            raise TuteeError(
-                "Some of the data has single texts and some has pairs. Settle it with --text-column."
-            )
+            raise TuteeError("Some of the data has single texts and some has pairs. Settle it with --text-column.")
         return cls(np.concatenate([part.values for part in parts]))
 
     def keys(self) -> np.ndarray:
@@ -123,9 +119,7 @@ class Table(Inputs):
         cells = [
             column.to_numpy(float, na_value=np.nan).view(np.uint64)
             if is_number
-            else pd.util.hash_array(
-                column.astype(object).map(repr, na_action="ignore").fillna("").to_numpy(object)
-            )
+            else pd.util.hash_array(column.astype(object).map(repr, na_action="ignore").fillna("").to_numpy(object))
             for (_, column), is_number in zip(self.frame.items(), numeric, strict=True)
         ]
         return _keys(np.stack(cells, 1), repr([list(self.frame.columns), numeric]))
@@ -138,22 +132,13 @@ class Table(Inputs):
 
     def tensors(self) -> Tensor:
         frame = self.frame
-        unfit = [
-            name for name, cells in frame.items() if not pd.api.types.is_numeric_dtype(cells) or cells.hasnans
-        ]
+        unfit = [name for name, cells in frame.items() if not pd.api.types.is_numeric_dtype(cells) or cells.hasnans]
         if unfit:
             raise TuteeError(
                 f"A plain module reads numbers only, and these columns hold text or gaps: {listed(unfit)}. "
                 "Choose others with --feature-columns, or prepare the rows with --collate."
             )
         return torch.tensor(frame.to_numpy(np.float32))
-
-    def mixed(self, first: np.ndarray, second: np.ndarray, shares: np.ndarray, seed: int) -> Self:
-        """Rows whose cells each come from one of two rows, so that every value is one that occurs."""
-        draws = np.random.default_rng(seed).random((len(first), self.frame.shape[1]))
-        source = np.where(draws < shares[:, None], first[:, None], second[:, None])
-        columns = {name: cells.array.take(source[:, i]) for i, (name, cells) in enumerate(self.frame.items())}
-        return type(self)(pd.DataFrame(columns))
 
     def show(self, row: int) -> str:
         return listed(f"{name}={value}" for name, value in self.frame.iloc[row].items())
@@ -175,6 +160,10 @@ class Tensors(Inputs):
     def take(self, rows: np.ndarray) -> Self:
         index = torch.as_tensor(rows)
         return self._map(lambda tensor: tensor[index])
+
+    def first_row_with(self, test: Callable[[Tensor], Tensor]) -> int | None:
+        found = torch.stack([test(tensor).reshape(len(self), -1).any(1) for tensor in self.values.values()]).any(0)
+        return int(found.int().argmax()) if found.any() else None
 
     def _layout(self) -> dict[str, tuple[int, ...]]:
         return {name or "x": tuple(self.values[name].shape[1:]) for name in sorted(self.values)}
@@ -198,25 +187,12 @@ class Tensors(Inputs):
         return copies.get("", copies)
 
     def rows(self) -> list[Any]:
-        rows = [
-            dict(zip(self.values, cells, strict=True)) for cells in zip(*self.values.values(), strict=True)
-        ]
+        rows = [dict(zip(self.values, cells, strict=True)) for cells in zip(*self.values.values(), strict=True)]
         return [row.get("", row) for row in rows]
 
     def tensors(self) -> Tensor | dict[str, Tensor]:
         values = self._map(lambda tensor: tensor.float() if tensor.is_floating_point() else tensor).values
         return values.get("", values)
-
-    def mixed(self, first: np.ndarray, second: np.ndarray, shares: np.ndarray, seed: int) -> Self:
-        """Points between two rows. Whole numbers, such as token ids, come from the nearer row."""
-
-        def mix(tensor: Tensor) -> Tensor:
-            share = torch.as_tensor(shares).view(-1, *[1] * (tensor.ndim - 1))
-            if tensor.is_floating_point():
-                return torch.lerp(tensor[second], tensor[first], share.to(tensor.dtype))
-            return torch.where(share > 0.5, tensor[first], tensor[second])
-
-        return self._map(mix)
 
 
 @dataclass(frozen=True)
@@ -246,7 +222,7 @@ def content_hash(value: Any) -> bytes:
     """A hash of nested containers of tensors, arrays, texts and numbers."""
     if isinstance(value, Tensor):
         digest = xxh3_128(repr((value.dtype, tuple(value.shape))).encode())
-        digest.update(tensor_bytes(value))
+        digest.update(tensor_bytes(value).data)
         return digest.digest()
     if isinstance(value, np.ndarray | np.generic):
         return content_hash((str(value.dtype), value.tolist()))
@@ -256,6 +232,4 @@ def content_hash(value: Any) -> bytes:
         return xxh3_128_digest(b"[" + b"".join(map(content_hash, value)))
     if value is None or isinstance(value, str | bytes | int | float):
         return xxh3_128_digest(repr(value).encode())
-    raise TuteeError(
-        f"A row holds a {type(value).__name__}. Rows can hold tensors, arrays, texts and numbers."
-    )
+    raise TuteeError(f"A row holds a {type(value).__name__}. Rows can hold tensors, arrays, texts and numbers.")

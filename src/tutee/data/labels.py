@@ -82,9 +82,7 @@ class ClassIndex:
         else:
             remedy = "Correct it, leave it empty, or rename the classes in that order with --labels."
         shown = shorten(str(label))
-        raise TuteeError(
-            f"{place}: the label {shown!r} is not one of the classes {listed(self.classes)}. {remedy}"
-        )
+        raise TuteeError(f"{place}: the label {shown!r} is not one of the classes {listed(self.classes)}. {remedy}")
 
     def single(self, labels: Sequence[Any], place: Callable[[int], str]) -> np.ndarray:
         ids = np.empty(len(labels), np.int64)
@@ -95,28 +93,17 @@ class ClassIndex:
             if (key := (type(label), label)) not in seen:
                 seen[key] = self.require(label, place(row))
             ids[row] = seen[key]
-        if (
-            len(self.classes) == 2
-            and {canonical(label) for _, label in seen} - {""} == {"-1", "1"}
-            and 0 not in ids
-        ):
-            raise TuteeError(
-                f"{place(0)}: the labels are -1 and 1, and -1 marks an unlabelled row. Use 0 and 1."
-            )
+        if len(self.classes) == 2 and {canonical(label) for _, label in seen} - {""} == {"-1", "1"} and 0 not in ids:
+            raise TuteeError(f"{place(0)}: the labels are -1 and 1, and -1 marks an unlabelled row. Use 0 and 1.")
         return ids
 
     def _only_one(self, label: Any, place: str) -> Any:
         if not isinstance(label, dict):
             if len(label) <= 1:
                 return next(iter(label), None)
-            if len(label) == len(self.classes) and sorted(map(canonical, label)) == [
-                *"0" * (len(label) - 1),
-                "1",
-            ]:
+            if len(label) == len(self.classes) and sorted(map(canonical, label)) == [*"0" * (len(label) - 1), "1"]:
                 return self.classes[int(np.argmax(label))]
-        raise TuteeError(
-            f"{place} has several labels, {shorten(str(label))}. If that is meant, add --multi-label."
-        )
+        raise TuteeError(f"{place} has several labels, {shorten(str(label))}. If that is meant, add --multi-label.")
 
     def several(self, labels: Sequence[Any], place: Callable[[int], str]) -> np.ndarray:
         """Each row is a list of classes, a text such as `a;b`, or a 0 or 1 for every class."""
@@ -131,17 +118,13 @@ class ClassIndex:
             elif parts is not None:
                 ids = [self.require(part, place(row)) for part in parts]
                 if len(set(ids)) < len(ids) or NO_LABEL in ids:
-                    raise TuteeError(
-                        f"{place(row)}: {listed(parts)} is neither a set of classes nor a flag for each."
-                    )
+                    raise TuteeError(f"{place(row)}: {listed(parts)} is neither a set of classes nor a flag for each.")
                 matrix[row] = np.isin(np.arange(len(self.classes)), ids)
         return matrix
 
     def _parts(self, label: Any) -> list[Any] | None:
         if isinstance(label, list | tuple | set | np.ndarray):
-            return (
-                None if len(label) and all(canonical(part) in ("", "-1") for part in label) else list(label)
-            )
+            return None if len(label) and all(canonical(part) in ("", "-1") for part in label) else list(label)
         found = self.find(label)
         if found is not None:
             return None if found == NO_LABEL else [label]

@@ -1,38 +1,85 @@
 """More rows for the teacher to label, each mixed from two training rows."""
 
-from typing import NamedTuple
+import math
+from functools import singledispatch
 
 import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
 
-from tutee.data.inputs import Inputs, Table, Tensors
+from tutee.data.inputs import Inputs, Table, Tensors, Texts
 from tutee.errors import TuteeError
 
 MAX_MIXTURES, PER_ROW, MAX_VALUES = 30_000, 30, 1 << 25
-
-
-class Mixtures(NamedTuple):
-    inputs: Inputs
-    parents: np.ndarray
-    """(mixtures, 2): the rows that each was made of."""
 
 
 def usual_count(inputs: Inputs, training_rows: int) -> int:
     """How many mixtures help: some for vectors of real numbers and for tables, while real rows are few."""
     if isinstance(inputs, Table):
         width = inputs.frame.shape[1]
-    elif isinstance(inputs, Tensors) and all(
-        t.is_floating_point() and t.ndim == 2 for t in inputs.values.values()
-    ):
+    elif isinstance(inputs, Tensors) and all(t.is_floating_point() and t.ndim == 2 for t in inputs.values.values()):
         width = sum(tensor.shape[1] for tensor in inputs.values.values())
     else:
         return 0
     return max(0, min(PER_ROW * training_rows, MAX_MIXTURES - training_rows, MAX_VALUES // width))
 
 
-def mix(inputs: Inputs, rows: np.ndarray, count: int) -> Mixtures:
-    """The same rows give the same mixtures whatever the run's seed, so the teacher labels them once."""
-    if not isinstance(inputs, Table | Tensors):
-        raise TuteeError("--mixtures needs tensors of one shape, or a table. Leave it out.")
-    random = np.random.default_rng(0)
-    parents = random.choice(rows, (count, 2))
-    return Mixtures(inputs.mixed(parents[:, 0], parents[:, 1], random.random(count), seed=1), parents)
+def mix(inputs: Inputs, keys: np.ndarray, rows: np.ndarray, count: int) -> Inputs:
+    """Each row meets the rows that follow it in the order of their hashes, in a share that the hashes give.
+
+    That is as good as random, and most mixtures outlive a change of seed or a file's growth, so they stay cached.
+    """
+    rows = rows[np.unique(keys[rows], return_index=True)[1]]
+    distance, place = np.divmod(np.arange(count), len(rows))
+    first, second = rows[place], rows[(place + distance + 1) % len(rows)]
+    numbers = np.frombuffer(keys.tobytes(), np.uint64)[1::2]
+    seeds = numbers[first] ^ (numbers[second] * (2 * distance + 3).astype(np.uint64))
+    return _mixed(inputs, first, second, seeds)
+
+
+def _uniform(seeds: np.ndarray, stream: int = 0) -> np.ndarray:
+    """A number between 0 and 1 for each seed."""
+    return pd.util.hash_array(seeds + np.uint64(stream)) / 2.0**64
+
+
+@singledispatch
+def _mixed(inputs: Inputs, first: np.ndarray, second: np.ndarray, seeds: np.ndarray) -> Inputs:
+    raise TuteeError("--mixtures needs texts, a table or tensors of one shape. Leave it out.")
+
+
+@_mixed.register
+def _(inputs: Tensors, first: np.ndarray, second: np.ndarray, seeds: np.ndarray) -> Inputs:
+    """Points between two rows. Whole numbers, such as token ids, come from the nearer row."""
+
+    def between(tensor: Tensor) -> Tensor:
+        share = torch.from_numpy(_uniform(seeds)).view(-1, *[1] * (tensor.ndim - 1))
+        if tensor.is_floating_point():
+            return torch.lerp(tensor[second], tensor[first], share.to(tensor.dtype))
+        return torch.where(share > 0.5, tensor[first], tensor[second])
+
+    return Tensors({name: between(tensor) for name, tensor in inputs.values.items()}, inputs.as_numpy)
+
+
+@_mixed.register
+def _(inputs: Table, first: np.ndarray, second: np.ndarray, seeds: np.ndarray) -> Inputs:
+    """Each cell comes from one of the two rows, so every value is one that occurs."""
+    shares = _uniform(seeds)
+    columns = {
+        name: cells.array.take(np.where(_uniform(seeds, number) < shares, first, second))
+        for number, (name, cells) in enumerate(inputs.frame.items(), 1)
+    }
+    return Table(pd.DataFrame(columns))
+
+
+@_mixed.register
+def _(inputs: Texts, first: np.ndarray, second: np.ndarray, seeds: np.ndarray) -> Inputs:
+    """The opening words of one text and the closing words of the other."""
+
+    def splice(opening: str, closing: str, share: float) -> str:
+        start, end = opening.split(), closing.split()
+        return " ".join(start[: math.ceil(share * len(start))] + end[int(share * len(end)) :])
+
+    shares = _uniform(seeds).tolist()
+    columns = [list(map(splice, texts[first], texts[second], shares)) for texts in inputs.values.T]
+    return Texts(np.array(columns, object).T)

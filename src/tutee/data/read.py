@@ -71,13 +71,9 @@ class Reader:
     def _file(self, path: Path) -> Source:
         name, suffix = str(path), path.suffix.lower()
         if not path.is_file():
-            raise TuteeError(
-                f"{name} is a folder, not a data file." if path.is_dir() else f"{name} does not exist."
-            )
+            raise TuteeError(f"{name} is a folder, not a data file." if path.is_dir() else f"{name} does not exist.")
         if suffix not in SUFFIXES:
-            raise TuteeError(
-                f"{name} is not a kind of file that Tutee reads: {listed(SUFFIXES)}. Save it as CSV."
-            )
+            raise TuteeError(f"{name} is not a kind of file that Tutee reads: {listed(SUFFIXES)}. Save it as CSV.")
         if suffix in (".parquet", ".npy", ".npz"):
             try:
                 loaded = pd.read_parquet(path) if suffix == ".parquet" else np.load(path, allow_pickle=False)
@@ -95,9 +91,7 @@ class Reader:
             return self._json(text, name)
         grid = parse_delimited(text, name, self.expected)
         passed_over = {"title row": grid.title_rows, "repeated header": grid.repeated_headers}
-        notes = [
-            f"{name}: passed over {counted(count, what)}." for what, count in passed_over.items() if count
-        ]
+        notes = [f"{name}: passed over {counted(count, what)}." for what, count in passed_over.items() if count]
         frame = pd.DataFrame(grid.rows, columns=grid.header, dtype=object)
         return Source(name, frame, lines=grid.lines, untyped=True, notes=notes)
 
@@ -121,17 +115,13 @@ class Reader:
         if isinstance(given, pd.DataFrame):
             return Source(name, given.reset_index(drop=True))
         if sparse.issparse(given):
-            raise TuteeError(
-                f"{name} is a sparse matrix. Give the rows from before vectorising, or `.toarray()`."
-            )
+            raise TuteeError(f"{name} is a sparse matrix. Give the rows from before vectorising, or `.toarray()`.")
         if isinstance(given, np.ndarray) and given.dtype.kind in "OUS":
             given = given.tolist()
         if isinstance(given, np.ndarray | Tensor):
             return self._stacked({"": given}, name)
         if hasattr(given, "features") and hasattr(given, "with_format"):  # a datasets.Dataset
-            source = self._object(
-                given.with_format(None).to_dict() if hasattr(given, "to_dict") else list(given), name
-            )
+            source = self._object(given.with_format(None).to_dict() if hasattr(given, "to_dict") else list(given), name)
             for column, feature in (given.features or {}).items():
                 if names := getattr(getattr(feature, "feature", feature), "names", None):
                     source.label_names[column] = names
@@ -146,9 +136,7 @@ class Reader:
             return self._rows([given[row] for row in range(len(given))], name)
         if isinstance(given, Iterable):
             return self._rows(list(given), name)
-        raise TuteeError(
-            f"{name} is a {type(given).__name__}. Give a file, array, list, DataFrame or data set."
-        )
+        raise TuteeError(f"{name} is a {type(given).__name__}. Give a file, array, list, DataFrame or data set.")
 
     def _rows(self, rows: list[Any], name: str) -> Source:
         if not rows:
@@ -166,14 +154,10 @@ class Reader:
                 return source
         for index, row in enumerate(rows):
             if isinstance(row, Mapping) != isinstance(rows[0], Mapping):
-                raise TuteeError(
-                    f"{name}, row {index}, is not of the kind of the first. Write all rows alike."
-                )
+                raise TuteeError(f"{name}, row {index}, is not of the kind of the first. Write all rows alike.")
         if self.keep_items:
             return Source(name, Items(rows))
-        return self._stacked(
-            {"": [row[0] if isinstance(row, tuple) and len(row) == 1 else row for row in rows]}, name
-        )
+        return self._stacked({"": [row[0] if isinstance(row, tuple) and len(row) == 1 else row for row in rows]}, name)
 
     def _label_key(self, names: Iterable[Any]) -> Any:
         wanted = [plain_name(self.label_key)] if self.label_key else LABEL_KEYS
@@ -184,9 +168,7 @@ class Reader:
             raise TuteeError(f"{name} holds several splits: {listed(columns)}. Give one of them.")
         sizes = {key: len(cells) if hasattr(cells, "__len__") else 1 for key, cells in columns.items()}
         if len(set(sizes.values())) != 1 or not all(sizes.values()):
-            raise TuteeError(
-                f"{name} needs columns of one length. It has: {listed(sizes.items()) or 'none'}."
-            )
+            raise TuteeError(f"{name} needs columns of one length. It has: {listed(sizes.items()) or 'none'}.")
         label = self._label_key(columns)
         firsts = [next(iter(cells)) for key, cells in columns.items() if key not in (label, self.group_key)]
         has_text = any(isinstance(cell, str) for cell in firsts)
@@ -204,9 +186,7 @@ class Reader:
         if self.keep_items and "" not in columns:
             rows = [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
             return Source(name, Items(rows), labels, groups)
-        as_numpy = not any(
-            isinstance(c, Tensor) or isinstance(next(iter(c), 0), Tensor) for c in columns.values()
-        )
+        as_numpy = not any(isinstance(c, Tensor) or isinstance(next(iter(c), 0), Tensor) for c in columns.values())
         if list(columns) == ["x"] and name.lower().endswith(".npz"):
             columns = {"": columns["x"]}
         try:
@@ -242,9 +222,7 @@ def _by_column(rows: list[Mapping[Any, Any]]) -> dict[Any, list[Any]]:
         if first == key or any(key in row and first in row for row in rows):
             columns[key] = [row.get(key) for row in rows]
         else:
-            columns[first] = [
-                row.get(key, earlier) for row, earlier in zip(rows, columns[first], strict=True)
-            ]
+            columns[first] = [row.get(key, earlier) for row, earlier in zip(rows, columns[first], strict=True)]
     return columns
 
 
@@ -261,9 +239,7 @@ def _json_values(text: str, name: str) -> tuple[list[Any], list[int]]:
         except json.JSONDecodeError as error:
             raise TuteeError(f"{name}, line {error.lineno}, is not valid JSON: {error.msg}.") from None
         except (RecursionError, ValueError) as error:
-            raise TuteeError(
-                f"{name}, line {line}, is nested too deeply or too large ({cause(error)})."
-            ) from None
+            raise TuteeError(f"{name}, line {line}, is nested too deeply or too large ({cause(error)}).") from None
         values.append(value)
         lines.append(line)
     return values, lines

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 
-from tutee.data.cells import typed_column
+from tutee.data.cells import is_numeric, typed_table
 from tutee.data.columns import LABEL_NAMES, TEXT_LABEL_NAMES, Columns
 from tutee.data.inputs import Inputs, Table, Tensors, Texts
 from tutee.data.labels import NO_LABEL, ClassIndex, canonical, unnamed
@@ -90,9 +91,7 @@ class Rows:
             texts, kept = self._texts(source, frame[chosen])
             return _Part(role, source, texts, kept, chosen, label)
         if source.untyped and _looks_like_data(frame.columns):
-            raise TuteeError(
-                f"{source.name} has no header: its first row is numbers. Add a row of column names."
-            )
+            raise TuteeError(f"{source.name} has no header: its first row is numbers. Add a row of column names.")
         names = first or wanted.feature_columns
         known = columns.features(names, ()) if names else []
         label = self._label_column(role, source, columns, [*known, group])
@@ -116,16 +115,14 @@ class Rows:
         # A column of another name is the label if it holds the classes' names and nothing else. Ids prove
         # less, so they count only in the one column that the teacher is known not to read.
         others = [
-            name for name in columns.frame.columns.drop_duplicates(False) if name not in taken and name != ""
+            name for name in columns.frame.columns.drop_duplicates(keep=False) if name not in taken and name != ""
         ]
         names = {canonical(name) for name in wanted.classes}
         if any(name.isdigit() for name in names) and (wanted.text or not wanted.feature_columns):
             return None
         found = [name for name in others if {""} != _values(columns.frame[name]) <= {"", *names}]
         if len(found) > 1 and role != "unlabelled":
-            raise TuteeError(
-                f"{source.name} has classes in {listed(found)}. Choose with --label-column {found[0]}."
-            )
+            raise TuteeError(f"{source.name} has classes in {listed(found)}. Choose with --label-column {found[0]}.")
         self.notes += [f"{source.name}: took the column {name} as the label." for name in found]
         return next(iter(found), None)
 
@@ -134,14 +131,10 @@ class Rows:
         for (row, column), cell in np.ndenumerate(values):
             if type(cell) is not str:
                 if isinstance(cell, list | dict | bytes | np.ndarray):
-                    raise TuteeError(
-                        f"{source.place(row)}: the text is a {type(cell).__name__}. Write it as text."
-                    )
+                    raise TuteeError(f"{source.place(row)}: the text is a {type(cell).__name__}. Write it as text.")
                 cell = "" if pd.isna(cell) else str(cell)
             if len(cell) > MAX_CHARACTERS:
-                raise TuteeError(
-                    f"{source.place(row)}: the text is over {MAX_CHARACTERS:,} characters. Split it."
-                )
+                raise TuteeError(f"{source.place(row)}: the text is over {MAX_CHARACTERS:,} characters. Split it.")
             # Half an emoji, as left by a cut in the wrong place, is not text that a tokenizer accepts.
             values[row, column] = (cell if cell.isascii() else cell.encode(errors="replace").decode()).strip()
         empty = (values == "").all(1) & (not self.wanted.keep_empty)
@@ -149,62 +142,29 @@ class Rows:
             raise TuteeError(f"{source.name} has no text in the column {listed(frame.columns)}.")
         if empty.any():
             first = source.place(int(empty.argmax()))
-            self.notes.append(
-                f"Skipped {counted(int(empty.sum()), 'row')} without text; the first is {first}."
-            )
+            self.notes.append(f"Skipped {counted(int(empty.sum()), 'row')} without text; the first is {first}.")
         return Texts(values[~empty]), np.flatnonzero(~empty)
 
     def _join(self) -> Inputs:
-        parts = [part.inputs for part in self._parts]
-        kinds = {type(inputs) for inputs in parts}
+        kinds = {type(part.inputs) for part in self._parts}
         if len(kinds) > 1:
-            names = listed(
-                f"{part.source.name} ({type(part.inputs).__name__.lower()})" for part in self._parts
-            )
+            names = listed(f"{part.source.name} ({type(part.inputs).__name__.lower()})" for part in self._parts)
             raise TuteeError(f"The data comes in different forms: {names}. Give all of it in one form.")
-        joined = kinds.pop().join(parts)
-        if isinstance(joined, Table):
-            return self._typed(joined.frame)
-        if isinstance(joined, Tensors):
-            for tensor in joined.values.values():
-                if (
-                    tensor.is_floating_point()
-                    and (endless := tensor.isinf().reshape(len(tensor), -1).any(1)).any()
-                ):
-                    raise TuteeError(
-                        f"{self.place(int(endless.int().argmax()))} holds an infinite value. Correct it."
-                    )
+        numeric = dict(self.wanted.numeric)
+        # Each file writes numbers in its own way, and the first says which columns hold them.
+        for part in sorted(self._parts, key=lambda part: part.source.untyped):
+            if isinstance(part.inputs, Table):
+                part.inputs = Table(typed_table(part.inputs.frame, part.source, numeric))
+                numeric = {name: is_numeric(cells) for name, cells in part.inputs.frame.items()} | numeric
+        joined = kinds.pop().join([part.inputs for part in self._parts])
+        if isinstance(joined, Tensors) and (row := joined.first_row_with(torch.isinf)) is not None:
+            raise TuteeError(f"{self.place(row)} holds an infinite value. Correct it.")
         return joined
-
-    def _typed(self, frame: pd.DataFrame) -> Table:
-        typed = [
-            part.inputs.frame
-            for part in self._parts
-            if isinstance(part.inputs, Table) and not part.source.untyped
-        ]
-        for name in frame.columns:
-            numeric = self.wanted.numeric.get(name)
-            if len(typed) < len(self._parts) or (numeric and not pd.api.types.is_numeric_dtype(frame[name])):
-                if numeric is None and typed:
-                    numeric = pd.api.types.is_numeric_dtype(typed[0][name])
-                frame[name] = typed_column(frame[name], self.place, numeric)
-            elif frame[name].dtype == object:
-                nested = frame[name].map(lambda cell: isinstance(cell, list | dict | np.ndarray))
-                if nested.any():
-                    raise TuteeError(
-                        f"{self.place(int(nested.argmax()))}: the column {name} is nested. Flatten it."
-                    )
-        return Table(frame)
 
     def label_names(self) -> list[str] | None:
         """The names that a data set gives its class ids."""
         return next(
-            (
-                p.source.label_names[p.label_column]
-                for p in self._parts
-                if p.label_column in p.source.label_names
-            ),
-            None,
+            (p.source.label_names[p.label_column] for p in self._parts if p.label_column in p.source.label_names), None
         )
 
     def written_labels(self) -> list[Any]:
@@ -243,14 +203,10 @@ class Rows:
             frame, given = part.source.content, part.source.groups
             if isinstance(frame, pd.DataFrame):
                 columns = Columns(frame, part.source.name)
-                name = (
-                    columns.require(wanted, "group_column") if part.role == "data" else columns.find(wanted)
-                )
+                name = columns.require(wanted, "group_column") if part.role == "data" else columns.find(wanted)
                 given = None if name is None else frame[name].tolist()
             elif given is None and part.role == "data":
-                raise TuteeError(
-                    f"{part.source.name} has no column {wanted}. Give it as a dict with that key."
-                )
+                raise TuteeError(f"{part.source.name} has no column {wanted}. Give it as a dict with that key.")
             values += [canonical(given[row]) or None if given else None for row in part.kept]
         return pd.factorize(np.array(values, object))[0]
 

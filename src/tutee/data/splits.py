@@ -30,9 +30,7 @@ class Splitter:
     The choice follows from the rows' content, so it is the same for any seed and any order of the file.
     """
 
-    def __init__(
-        self, identities: np.ndarray, labels: np.ndarray, groups: np.ndarray | None, tie_equal: bool
-    ) -> None:
+    def __init__(self, identities: np.ndarray, labels: np.ndarray, groups: np.ndarray | None, tie_equal: bool) -> None:
         count = len(identities)
         units = np.unique(identities, return_inverse=True)[1]
         if not tie_equal:
@@ -40,9 +38,7 @@ class Splitter:
         if groups is not None:
             grouped = groups >= 0
             size = count + int(groups.max()) + 1
-            links = coo_array(
-                (np.ones(grouped.sum()), (units[grouped], count + groups[grouped])), (size, size)
-            )
+            links = coo_array((np.ones(grouped.sum()), (units[grouped], count + groups[grouped])), (size, size))
             components = connected_components(links, directed=False)[1]
             units = np.random.default_rng(0).permutation(components.max() + 1)[components[units]]
         self.units, self.labelled = units, labelled(labels)
@@ -98,9 +94,7 @@ class Splitter:
         validation = self.apart_from(validation, evaluation)
         train = self.apart_from(np.concatenate([data, unlabelled]), np.concatenate([validation, evaluation]))
         if had_validation and not len(validation):
-            raise TuteeError(
-                "Every row of --validation-data is in --eval-data, and reported rows must not steer."
-            )
+            raise TuteeError("Every row of --validation-data is in --eval-data, and reported rows must not steer.")
         if not len(train):
             raise TuteeError(
                 "Every training row has its duplicate or its group in --eval-data or --validation-data. "
@@ -109,13 +103,9 @@ class Splitter:
         if not len(evaluation):
             train, evaluation = self._evaluation_rows(train)
         if not had_validation:
-            share = (
-                round(min(VALIDATION_SHARE, MAX_VALIDATION_ROWS / len(train)), 6) if share is None else share
-            )
+            share = round(min(VALIDATION_SHARE, MAX_VALIDATION_ROWS / len(train)), 6) if share is None else share
             train, validation = self._validation_rows(train, share)
-        return Split(
-            train, validation, evaluation, given - len(train) - len(validation) - len(evaluation), share
-        )
+        return Split(train, validation, evaluation, given - len(train) - len(validation) - len(evaluation), share)
 
     def _evaluation_rows(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         with_label = int(self.labelled[rows].sum())
@@ -128,21 +118,15 @@ class Splitter:
             unit, _, sizes = self._queue(rows)
             kept, held = rows[unit != sizes.argmin()], rows[unit == sizes.argmin()]
         if not len(kept):
-            raise TuteeError(
-                "The data has too few distinct rows or groups to hold any out. Give --eval-data."
-            )
+            raise TuteeError("The data has too few distinct rows or groups to hold any out. Give --eval-data.")
         return kept, held
 
     def _validation_rows(self, rows: np.ndarray, share: float) -> tuple[np.ndarray, np.ndarray]:
         with_label = rows[self.labelled[rows]]
         # The usual share, not the capped one, says whether labels can be spared.
-        labelled_share = share and max(
-            share, min(VALIDATION_SHARE, MAX_VALIDATION_ROWS / max(1, len(with_label)))
-        )
+        labelled_share = share and max(share, min(VALIDATION_SHARE, MAX_VALIDATION_ROWS / max(1, len(with_label))))
         labelled_share = labelled_share if len(with_label) < len(rows) else share
-        enough = labelled_share * len(with_label) >= max(
-            MIN_VALIDATION_LABELS, len(np.unique(self.strata[with_label]))
-        )
+        enough = labelled_share * len(with_label) >= max(MIN_VALIDATION_LABELS, len(np.unique(self.strata[with_label])))
         return self.hold_out(rows, labelled_share if enough else 0.0, share)
 
 

@@ -21,9 +21,7 @@ def save(path: Path, state: dict[str, Any]) -> None:
         with files.replacing(path) as scratch:
             torch.save({"format": FORMAT, **state}, scratch)
     except (OSError, RuntimeError) as error:
-        raise TuteeError(
-            f"{path} cannot be written ({cause(error)}). Free some disk and run again."
-        ) from None
+        raise TuteeError(f"{path} cannot be written ({cause(error)}). Free some disk and run again.") from None
 
 
 def load(path: Path) -> dict[str, Any] | None:

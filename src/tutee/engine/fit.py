@@ -15,7 +15,7 @@ from tutee import progress
 from tutee.engine import checkpoint
 from tutee.engine.objective import Objective, Step
 from tutee.engine.optimizers import Recipe, Updater, lazy_embeddings
-from tutee.errors import TuteeError
+from tutee.errors import NotFiniteError, TuteeError
 from tutee.models.hardware import Arithmetic, seeded
 
 CURVE_POINTS = 20
@@ -91,9 +91,7 @@ def fit(
                     checkpoint.save(checkpoint_path, run.state())
                     saved_at = time.monotonic()
                     if stop:
-                        progress.say(
-                            f"Stopped after step {history.step:,}. The same command goes on from there."
-                        )
+                        progress.say(f"Stopped after step {history.step:,}. The same command goes on from there.")
                         break
         run.finish()
         if checkpoint_path:
@@ -109,12 +107,7 @@ class _Run:
     def __init__(
         self, objective: Objective, recipe: Recipe, arithmetic: Arithmetic, validation: Validation | None
     ) -> None:
-        self.objective, self.recipe, self.arithmetic, self.validation = (
-            objective,
-            recipe,
-            arithmetic,
-            validation,
-        )
+        self.objective, self.recipe, self.arithmetic, self.validation = (objective, recipe, arithmetic, validation)
         self.accelerator = Accelerator(device_placement=False)
         self.prepared = self.accelerator.prepare_model(objective.train())
         self.updater = Updater(objective, recipe)
@@ -127,9 +120,7 @@ class _Run:
         step = self.history.step
         # Dropout follows from the step's number, so a resumed run draws what an unbroken one would.
         device, seed = self.arithmetic.device, (self.recipe.seed * 1_000_003 + step) % 2**63
-        (torch.default_generator if device.type == "cpu" else torch.get_device_module(device)).manual_seed(
-            seed
-        )
+        (torch.default_generator if device.type == "cpu" else torch.get_device_module(device)).manual_seed(seed)
         self._accumulate(self.objective.prepare(step))
         self.updater.step(step)
         self.history.step += 1
@@ -145,18 +136,19 @@ class _Run:
             self.accelerator.backward(loss)
             self.recent_loss += loss.detach()
 
+    def _diverged(self) -> TuteeError:
+        return TuteeError(
+            f"Training diverged by step {self.history.step:,}: the student's numbers are no longer finite. "
+            "Lower --learning-rate, and check the rows for missing values."
+        )
+
     def _refuse_divergence(self, value: Tensor) -> None:
         if not value.isfinite().all():
-            raise TuteeError(
-                f"Training diverged by step {self.history.step:,}: the loss or a weight is no longer finite. "
-                "Lower --learning-rate, and check the rows for missing values."
-            )
+            raise self._diverged()
 
     def log_loss(self) -> None:
         self._refuse_divergence(self.recent_loss)
-        self.history.losses.append(
-            {"step": self.history.step, "loss": float(self.recent_loss) / self.recent_steps}
-        )
+        self.history.losses.append({"step": self.history.step, "loss": float(self.recent_loss) / self.recent_steps})
         self.recent_loss, self.recent_steps = torch.zeros_like(self.recent_loss), 0
 
     def validate(self) -> None:
@@ -164,15 +156,16 @@ class _Run:
             return
         history = self.history
         self.objective.eval()
-        judgement = self.validation.judge()
+        try:
+            judgement = self.validation.judge()
+        except NotFiniteError:
+            raise self._diverged() from None
         self.objective.train()
         earlier = [Judgement(point["score"], point["loss"]).rank for point in history.validations]
         history.validations.append({"step": history.step, **judgement._asdict()})
         if not earlier or judgement.rank > max(earlier):
             history.best_step = history.step
-            self.best = {
-                name: value.to("cpu", copy=True) for name, value in self.objective.state_dict().items()
-            }
+            self.best = {name: value.to("cpu", copy=True) for name, value in self.objective.state_dict().items()}
         elif self.validation.patience is not None:
             history.finished = len(earlier) - earlier.index(max(earlier)) >= self.validation.patience
 

@@ -37,7 +37,7 @@ class Recipe:
 @contextmanager
 def lazy_embeddings(model: nn.Module, recipe: Recipe) -> Iterator[None]:
     """Under `lazy-adamw`, large embedding tables get sparse gradients, so a step touches only the rows it used."""
-    uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
+    uses: Counter[Tensor] = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
     tables = [
         module
         for module in model.modules()

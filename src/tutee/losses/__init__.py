@@ -1,24 +1,8 @@
 """Distillation losses as plain functions and modules on tensors, for a training loop of one's own."""
 
 from tutee.losses.balance import GradientBalance, balanced_weight, gradient_balance, pull_ratio
-from tutee.losses.divergences import (
-    dist,
-    dkd,
-    forward_kl,
-    jsd,
-    logit_mse,
-    reverse_kl,
-    skew_kl,
-    standardised_kl,
-)
-from tutee.losses.soft_targets import (
-    SoftTargetLoss,
-    hard_term,
-    is_labelled,
-    soft_target_loss,
-    soft_term,
-    yes_no_logits,
-)
+from tutee.losses.divergences import dist, dkd, forward_kl, jsd, logit_mse, reverse_kl, skew_kl, standardised_kl
+from tutee.losses.soft_targets import SoftTargetLoss, hard_term, is_labelled, soft_target_loss, soft_term, yes_no_logits
 
 __all__ = [
     "GradientBalance",

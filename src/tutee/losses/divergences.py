@@ -30,9 +30,7 @@ def _log_mixture(log_p: Tensor, log_q: Tensor, share_of_p: float) -> Tensor:
 
 def forward_kl(student_logits: Tensor, teacher_logits: Tensor, temperature: float = 1.0) -> Tensor:
     """KL(teacher ‖ student): the student covers all that the teacher finds likely (Hinton et al., 2015)."""
-    return _kl(
-        _log_probabilities(teacher_logits, temperature), _log_probabilities(student_logits, temperature)
-    )
+    return _kl(_log_probabilities(teacher_logits, temperature), _log_probabilities(student_logits, temperature))
 
 
 def reverse_kl(student_logits: Tensor, teacher_logits: Tensor, temperature: float = 1.0) -> Tensor:
@@ -40,9 +38,7 @@ def reverse_kl(student_logits: Tensor, teacher_logits: Tensor, temperature: floa
     return forward_kl(teacher_logits, student_logits, temperature)
 
 
-def jsd(
-    student_logits: Tensor, teacher_logits: Tensor, temperature: float = 1.0, beta: float = 0.5
-) -> Tensor:
+def jsd(student_logits: Tensor, teacher_logits: Tensor, temperature: float = 1.0, beta: float = 0.5) -> Tensor:
     """Jensen-Shannon divergence, with the teacher's share `beta` of the mixture."""
     student = _log_probabilities(student_logits, temperature)
     teacher = _log_probabilities(teacher_logits, temperature)
@@ -50,9 +46,7 @@ def jsd(
     return beta * _kl(teacher, mixture) + (1 - beta) * _kl(student, mixture)
 
 
-def skew_kl(
-    student_logits: Tensor, teacher_logits: Tensor, temperature: float = 1.0, skew: float = 0.1
-) -> Tensor:
+def skew_kl(student_logits: Tensor, teacher_logits: Tensor, temperature: float = 1.0, skew: float = 0.1) -> Tensor:
     """KL(teacher ‖ skew · teacher + (1 - skew) · student), which is bounded (Ko et al., 2024)."""
     student = _log_probabilities(student_logits, temperature)
     teacher = _log_probabilities(teacher_logits, temperature)
@@ -98,9 +92,7 @@ def dkd(
         rest = log_p.gather(-1, others)
         return torch.cat([log_p.gather(-1, target), rest.logsumexp(-1, keepdim=True)], -1), rest
 
-    (student_pair, student_rest), (teacher_pair, teacher_rest) = map(
-        decouple, (student_logits, teacher_logits)
-    )
+    (student_pair, student_rest), (teacher_pair, teacher_rest) = map(decouple, (student_logits, teacher_logits))
     return target_weight * forward_kl(student_pair, teacher_pair) + others_weight * forward_kl(
         student_rest, teacher_rest
     )

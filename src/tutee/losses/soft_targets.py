@@ -95,9 +95,7 @@ def soft_target_loss(
 class SoftTargetLoss(nn.Module):
     """`soft_target_loss` as a module that holds its settings."""
 
-    def __init__(
-        self, temperature: float = 4.0, teacher_weight: float = 0.7, loss: Loss = "forward-kl"
-    ) -> None:
+    def __init__(self, temperature: float = 4.0, teacher_weight: float = 0.7, loss: Loss = "forward-kl") -> None:
         super().__init__()
         self.temperature, self.teacher_weight, self.loss = temperature, teacher_weight, loss
 

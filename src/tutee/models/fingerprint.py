@@ -3,6 +3,7 @@
 from types import CodeType
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 from xxhash import xxh3_128_hexdigest
 
@@ -18,21 +19,11 @@ def _describe(value: Any) -> Any:
     if isinstance(value, nn.Module):
         modules = list(value.named_modules())
         kinds = dict.fromkeys(kind for _, module in modules for kind in type(module).__mro__)
-        own = [
-            kind
-            for kind in kinds
-            if kind.__module__.split(".")[0] not in ("torch", "transformers", "builtins")
-        ]
+        own = [kind for kind in kinds if kind.__module__.split(".")[0] not in ("torch", "transformers", "builtins")]
         return [
-            [
-                (name, tensor.to_dense())
-                for name, tensor in (*value.named_parameters(), *value.named_buffers())
-            ],
+            [(name, tensor.to_dense()) for name, tensor in (*value.named_parameters(), *value.named_buffers())],
             [(name, type(module).__name__, _settings(module)) for name, module in modules],
-            [
-                [_describe(method) for method in vars(kind).values() if hasattr(method, "__code__")]
-                for kind in own
-            ],
+            [[_describe(method) for method in vars(kind).values() if hasattr(method, "__code__")] for kind in own],
         ]
     if isinstance(value, CodeType):
         return [value.co_code, value.co_names, [_describe(constant) for constant in value.co_consts]]
@@ -42,7 +33,7 @@ def _describe(value: Any) -> Any:
         return [_describe(part) for part in value]
     if isinstance(value, dict):
         return {str(key): _describe(part) for key, part in value.items()}
-    if value is None or isinstance(value, Tensor | str | bytes | int | float) or hasattr(value, "dtype"):
+    if value is None or isinstance(value, Tensor | np.ndarray | np.generic | str | bytes | int | float):
         return value
     return type(value).__name__
 

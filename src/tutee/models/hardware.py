@@ -31,11 +31,7 @@ def has_native_bf16(device: torch.device) -> bool:
     """Emulated bf16 works everywhere, and is many times slower than fp32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return (
-        device.type == "cpu"
-        and torch.backends.mkldnn.is_available()
-        and torch.cpu._is_avx512_bf16_supported()
-    )
+    return device.type == "cpu" and torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
 
 
 def synchronise(device: torch.device) -> None:
@@ -119,9 +115,9 @@ class _LinearThroughOneDnn(TorchFunctionMode):
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         if function is torch.nn.functional.linear and not kwargs:
-            x, weight, bias = (*args, None)[:3]
+            x, weight, *bias = args
             plain = x.dtype == weight.dtype == torch.float32 and x.layout == torch.strided and not x.is_nested
             if plain and weight.ndim == 2 and x.numel() * len(weight) >= 1 << 22:
-                flat = _OneDnnLinear.apply(x.reshape(-1, x.shape[-1]), weight, bias)
+                flat = _OneDnnLinear.apply(x.reshape(-1, x.shape[-1]), weight, bias[0] if bias else None)
                 return flat.view(*x.shape[:-1], -1)
         return function(*args, **(kwargs or {}))

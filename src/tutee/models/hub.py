@@ -21,9 +21,7 @@ def is_transformers(value: Any) -> bool:
     if "transformers" not in sys.modules:
         return False
     inner = value[0] if isinstance(value, tuple) and len(value) == 2 else value
-    return any(
-        kind.__name__ in ("PreTrainedModel", "TextClassificationPipeline") for kind in type(inner).__mro__
-    )
+    return any(kind.__name__ in ("PreTrainedModel", "TextClassificationPipeline") for kind in type(inner).__mro__)
 
 
 @contextmanager
@@ -42,9 +40,7 @@ def hushed() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def load(
-    source: Any, *, trained: bool, trust_remote_code: bool, spare_tokenizer: Any = None
-) -> tuple[Any, Any]:
+def load(source: Any, *, trained: bool, trust_remote_code: bool, spare_tokenizer: Any = None) -> tuple[Any, Any]:
     """A classifier of Tutee's own in fp32, and its tokenizer. `spare_tokenizer` serves a student that has none."""
     if isinstance(source, str) and source.startswith((".", "/")) and not Path(source).exists():
         raise TuteeError(f"{source} does not exist.")
@@ -68,9 +64,7 @@ def _load(source: Any, trained: bool, trust: bool, spare_tokenizer: Any) -> tupl
 
     if isinstance(source, str) and Path(source).is_file() and not trained:
         if spare_tokenizer is None:
-            raise TuteeError(
-                f"A student from the config {source} takes its teacher's tokenizer, and there is none."
-            )
+            raise TuteeError(f"A student from the config {source} takes its teacher's tokenizer, and there is none.")
         config = AutoConfig.from_pretrained(source, trust_remote_code=trust)
         config.vocab_size, config.pad_token_id = len(spare_tokenizer), spare_tokenizer.pad_token_id
         model = AutoModelForSequenceClassification.from_config(config, trust_remote_code=trust)
@@ -84,10 +78,8 @@ def _load(source: Any, trained: bool, trust: bool, spare_tokenizer: Any) -> tupl
             raise TuteeError(f"{source} is not a trained classifier: it lacks {missing}. Fine-tune it first.")
         return model, _tokenizer(source, trust, spare_tokenizer)
     if isinstance(source, nn.Module):
-        source = source, _tokenizer(source.name_or_path, trust, spare_tokenizer)
-    model, tokenizer = copy.deepcopy(
-        source if isinstance(source, tuple) else (source.model, source.tokenizer)
-    )
+        source = source, _tokenizer(str(source.name_or_path), trust, spare_tokenizer)
+    model, tokenizer = copy.deepcopy(source if isinstance(source, tuple) else (source.model, source.tokenizer))
     if model.base_model is model and not trained:
         encoder, model = model, AutoModelForSequenceClassification.from_config(model.config)
         model.base_model.load_state_dict(encoder.state_dict(), strict=False)
@@ -105,9 +97,7 @@ def _tokenizer(name: str, trust: bool, spare: Any) -> Any:
         return tokenizer
     if spare is not None and not name:
         return copy.deepcopy(spare)
-    raise TuteeError(
-        f"{name or 'The model'} has no tokenizer. Save one beside it, or give (model, tokenizer)."
-    )
+    raise TuteeError(f"{name or 'The model'} has no tokenizer. Save one beside it, or give (model, tokenizer).")
 
 
 def class_names(model: Any) -> list[str]:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from tutee.data.inputs import Inputs
-from tutee.errors import TuteeError
+from tutee.errors import NotFiniteError, TuteeError
 
 SMALLEST_PROBABILITY = 1e-8
 
@@ -70,32 +70,24 @@ def as_logits(output: Any, rows: int, kind: str, multi_label: bool, who: str) ->
     try:
         scores = np.asarray(output, np.float64)
     except (TypeError, ValueError):
-        raise TuteeError(
-            f"{who} did not return numbers. If it returns labels, say --teacher-output labels."
-        ) from None
+        raise TuteeError(f"{who} did not return numbers. If it returns labels, say --teacher-output labels.") from None
+    if rows == 1 and scores.ndim < 2:  # a function that squeezes its output
+        scores = scores.reshape(1, -1)
     if scores.ndim not in (1, 2) or len(scores) != rows:
-        raise TuteeError(
-            f"{who} returned the shape {scores.shape} for {rows} rows. Expected ({rows}, classes)."
-        )
+        raise TuteeError(f"{who} returned the shape {scores.shape} for {rows} rows. Expected ({rows}, classes).")
     scores = scores.reshape(rows, -1)
     if np.isnan(scores).any() or np.isposinf(scores).any():
-        raise TuteeError(
-            f"{who} returned NaN or infinity. Check its weights, and the rows for missing values."
-        )
+        raise NotFiniteError(f"{who} returned NaN or infinity.")
     one_column = scores.shape[1] == 1
     in_range = scores.min() >= 0 and scores.max() <= 1 + 1e-4
     sums_to_one = in_range and np.allclose(scores.sum(1), 1, atol=0.02)
     if kind == "probabilities":
         if not (sums_to_one or (in_range and (multi_label or one_column))):
-            raise TuteeError(
-                f"{who} returned scores that are not probabilities. Is it --teacher-output logits?"
-            )
+            raise TuteeError(f"{who} returned scores that are not probabilities. Is it --teacher-output logits?")
         yes, no = (np.log(np.maximum(p, SMALLEST_PROBABILITY)) for p in (scores, 1 - scores))
         scores = yes - no if multi_label or one_column else yes
     elif (masked := np.isneginf(scores)).any():
-        floor = np.maximum(scores.max(1, keepdims=True), 0 if multi_label else -1e30) + np.log(
-            SMALLEST_PROBABILITY
-        )
+        floor = np.maximum(scores.max(1, keepdims=True), 0 if multi_label else -1e30) + np.log(SMALLEST_PROBABILITY)
         scores = np.where(masked, floor, scores)
     if one_column and not multi_label:
         scores = np.hstack([np.zeros_like(scores), scores])

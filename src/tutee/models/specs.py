@@ -54,9 +54,7 @@ def is_factory(value: Any) -> bool:
     except (TypeError, ValueError):
         return False
     if isinstance(value, type):
-        return all(
-            p.default is not p.empty or p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters
-        )
+        return all(p.default is not p.empty or p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters)
     return all(p.default is not p.empty or p.kind is p.VAR_KEYWORD for p in parameters)
 
 

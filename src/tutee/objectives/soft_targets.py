@@ -45,17 +45,11 @@ class Targets:
 
     def mean_loss(self, logits: np.ndarray, rows: np.ndarray) -> float:
         index = torch.from_numpy(rows)
-        counted = {
-            "soft": self.row_weights[index],
-            "hard": self.row_weights[index] * is_labelled(self.labels[index]),
-        }
+        counted = {"soft": self.row_weights[index], "hard": self.row_weights[index] * is_labelled(self.labels[index])}
         terms = self.terms(torch.from_numpy(logits), index)
         shares = self.weights()
         return float(
-            sum(
-                shares[name] * (terms[name] @ counted[name]) / counted[name].sum().clamp_min(1e-9)
-                for name in terms
-            )
+            sum(shares[name] * (terms[name] @ counted[name]) / counted[name].sum().clamp_min(1e-9) for name in terms)
         )
 
 
@@ -84,11 +78,7 @@ class SoftTargets(Objective):
         rows = self.sampler.at(step)
         weights = {name: self._places[name] * self._row_weights[rows] for name in self.weights}
         batches = [
-            Batch(
-                inputs,
-                torch.from_numpy(rows[at]),
-                {name: torch.from_numpy(w[at]) for name, w in weights.items()},
-            )
+            Batch(inputs, torch.from_numpy(rows[at]), {name: torch.from_numpy(w[at]) for name, w in weights.items()})
             for at, inputs in self.batches(rows)
         ]
         return Step(batches, {name: float(w.sum()) for name, w in weights.items()})

@@ -8,21 +8,14 @@ from tutee.report.figures import Figures, model_table, row_counts
 
 def _text(value: object) -> str:
     """As Markdown that shows these characters and does nothing else."""
-    flat = (
-        " ".join(printable(str(value)).split())
-        .replace("&", "&amp;")
-        .replace("<", "&lt;")
-        .replace(">", "&gt;")
-    )
+    flat = " ".join(printable(str(value)).split()).replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
     return re.sub(r"[\\`*_\[\]|#~$@!]|:(?=/)|(?<=www)\.", r"\\\g<0>", flat)
 
 
 def model_card(report: Figures, usage: str) -> str:
     student, teacher = (_text(report["models"][role]["name"]) for role in ("student", "teacher"))
     header, *rows = ("| " + " | ".join(map(_text, row)) + " |" for row in model_table(report))
-    how = (
-        "trained on labels alone, after a check of" if report["delivered"] == "control" else "distilled from"
-    )
+    how = "trained on labels alone, after a check of" if report["delivered"] == "control" else "distilled from"
     lines = [
         "---",
         "tags:",

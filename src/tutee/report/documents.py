@@ -31,7 +31,9 @@ class Report(dict[str, Any]):
     def _repr_html_(self) -> str:
         # In a frame, so that the page's style and the notebook's leave each other alone.
         style = "width:100%;height:44rem;border:0"
-        return f'<iframe title="Tutee report" sandbox style="{style}" srcdoc="{html.escape(render_page(self))}"></iframe>'
+        return (
+            f'<iframe title="Tutee report" sandbox style="{style}" srcdoc="{html.escape(render_page(self))}"></iframe>'
+        )
 
 
 class Study(dict[str, Any]):

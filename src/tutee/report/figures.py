@@ -10,7 +10,7 @@ Figures = Mapping[str, Any]
 
 def is_share(metric: str) -> bool:
     """A user's own metric may have any scale, and is not shown as a percentage."""
-    return metric in METRICS or metric.endswith("agreement")
+    return metric == "agreement" or metric.removesuffix(" agreement") in METRICS
 
 
 def score(value: float | None, metric: str = "accuracy") -> str:
@@ -19,7 +19,7 @@ def score(value: float | None, metric: str = "accuracy") -> str:
 
 def points(value: float, metric: str = "accuracy") -> str:
     """A score or a difference without its unit."""
-    return f"{round(100 * value, 1) + 0.0:.1f}" if is_share(metric) else f"{value:.3g}"
+    return f"{round(100 * value, 1) + 0.0:.1f}" if is_share(metric) else f"{value:.4g}"
 
 
 def unit(metric: str) -> str:
@@ -64,8 +64,8 @@ def model_table(report: Figures) -> list[list[str]]:
     agrees = bool(report["models"]["teacher"]) and metric != "agreement"
     table = [["", metric, *["agrees"] * agrees, "parameters", "latency"]]
     for name, model in shown_models(report).items():
-        low, high = (points(bound, metric) for bound in model["interval"])
-        scored = f"{score(model['score'], metric)} ({low}-{high})" if by_labels or name != "teacher" else "-"
+        interval = span(model["interval"], metric).replace(" to ", "-" if is_share(metric) else " to ")
+        scored = f"{score(model['score'], metric)} ({interval})" if by_labels or name != "teacher" else "-"
         table.append(
             [
                 name,
@@ -90,7 +90,5 @@ def row_counts(report: Figures) -> str:
         "overlapping": "left out for overlap",
     }
     return (
-        "Rows: "
-        + ", ".join([*parts, *(f"{rows[key]:,} {name}" for key, name in names.items() if rows.get(key))])
-        + "."
+        "Rows: " + ", ".join([*parts, *(f"{rows[key]:,} {name}" for key, name in names.items() if rows.get(key))]) + "."
     )

@@ -17,8 +17,7 @@ def _table(rows: Sequence[Sequence[str]], left: int = 2) -> str:
     """The first `left` columns align left, the others right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     aligned = (
-        [cell.ljust(widths[i]) if i < left else cell.rjust(widths[i]) for i, cell in enumerate(row)]
-        for row in rows
+        [cell.ljust(widths[i]) if i < left else cell.rjust(widths[i]) for i, cell in enumerate(row)] for row in rows
     )
     return "\n".join("   ".join(row).rstrip() for row in aligned)
 
@@ -31,10 +30,7 @@ def study_text(study: Figures) -> str:
     metric = study["metric"]
 
     def seeds(summary: Figures) -> list[str]:
-        return [
-            score(summary["mean"], metric),
-            " ".join(points(value, metric) for value in summary["scores"]),
-        ]
+        return [score(summary["mean"], metric), " ".join(points(value, metric) for value in summary["scores"])]
 
     names = ARMS | ({"no_teacher": "no teacher (cut, not distilled)"} if study["cut"] else {})
     header = [metric, "seeds " + " ".join(map(str, study["seeds"]))]
@@ -42,10 +38,7 @@ def study_text(study: Figures) -> str:
     parts = [_table([["", *header], ["teacher", score(study["teacher"], metric), ""], *arms], 3)]
     parts.append(
         "\n".join(
-            [
-                *(_gain(name, gain, metric) for name, gain in study["gains"].items()),
-                study["teacher_check"]["reason"],
-            ]
+            [*(_gain(name, gain, metric) for name, gain in study["gains"].items()), study["teacher_check"]["reason"]]
         )
     )
     for name, sweep in study["sweeps"].items():
@@ -70,13 +63,8 @@ def study_text(study: Figures) -> str:
         "pull against T = 1": "overcompensation",
         "pull against the labels": "pull_ratios",
     }
-    parts.append(
-        _table([[name, *(f"{value:.3g}" for value in balance[key])] for name, key in columns.items()], 1)
-    )
-    return (
-        "\n\n".join(parts)
-        + f"\nThe divergence's gradient falls as T to the power of minus {', '.join(steps)}."
-    )
+    parts.append(_table([[name, *(f"{value:.3g}" for value in balance[key])] for name, key in columns.items()], 1))
+    return "\n\n".join(parts) + f"\nThe divergence's gradient falls as T to the power of minus {', '.join(steps)}."
 
 
 def _gain(name: str, gain: Figures, metric: str) -> str:

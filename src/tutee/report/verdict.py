@@ -98,7 +98,8 @@ def _against_guessing(report: Figures) -> str:
     if not report["multi_label"] and student["classes_named"] == 1 and sum(map(bool, report["support"])) > 1:
         return "Do not use it: it gives every row the same class."
     if student["interval"][0] <= report["baseline"] < 1:
-        return f"It is not clearly better than always giving the commonest answer, which scores {score(report['baseline'], metric)}."
+        baseline = score(report["baseline"], metric)
+        return f"It is not clearly better than always giving the commonest answer, which scores {baseline}."
     return ""
 
 
@@ -109,12 +110,7 @@ def _teacher_check(report: Figures) -> str:
 
 def _hand_over(report: Figures) -> str:
     pair, metric = report.get("hand_over"), report["metric"]
-    if (
-        not pair
-        or not pair["share"]
-        or pair["share"] > 0.5
-        or pair["score"] <= report["models"]["student"]["score"]
-    ):
+    if not pair or not pair["share"] or pair["share"] > 0.5 or pair["score"] <= report["models"]["student"]["score"]:
         return ""
     return (
         f"Send the {pair['share']:.{0 if pair['share'] >= 0.01 else 1}%} least confident rows to the teacher "

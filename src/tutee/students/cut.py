@@ -13,9 +13,7 @@ def _stack(model: Any) -> tuple[str, nn.ModuleList]:
     depth = getattr(model.config, "num_hidden_layers", None)
     stacks = [(p, m) for p, m in model.named_modules() if isinstance(m, nn.ModuleList) and len(m) == depth]
     if len(stacks) != 1 or depth == 1 or getattr(model.config, "is_encoder_decoder", False):
-        raise TuteeError(
-            f"A student cannot be cut from this {type(model).__name__}. Name one with --student."
-        )
+        raise TuteeError(f"A student cannot be cut from this {type(model).__name__}. Name one with --student.")
     return stacks[0]
 
 

@@ -50,9 +50,7 @@ class MLP(nn.Module):
         super().__init__()
         self.classes, self.numbers, self.categories = classes, numbers, categories
         self.bins, self.gaps, self.hidden, self.multi_label = bins, gaps, hidden, multi_label
-        self.codes = {
-            name: {value: i for i, value in enumerate(known, 1)} for name, known in categories.items()
-        }
+        self.codes = {name: {value: i for i, value in enumerate(known, 1)} for name, known in categories.items()}
         count = numbers if isinstance(numbers, int) else len(numbers)
         slots = np.cumsum([0, *(len(known) + 1 for known in categories.values())])
         self.slots = int(slots[-1])

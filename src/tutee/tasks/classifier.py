@@ -17,9 +17,7 @@ from tutee.models.predictor import Chunk, Predictor, as_logits
 class Encoded(Protocol):
     """Rows made ready for one kind of model."""
 
-    def batches(
-        self, rows: np.ndarray, max_rows: int | None, training: bool
-    ) -> Iterator[tuple[np.ndarray, Any]]:
+    def batches(self, rows: np.ndarray, max_rows: int | None, training: bool) -> Iterator[tuple[np.ndarray, Any]]:
         """Cover `rows` with inputs for `Classifier.forward`, each with its positions in `rows`."""
         ...
 

@@ -28,18 +28,7 @@ STANDARD_LAYERS = {
     name: getattr(nn, name)
     for name in (
         *("Linear", "Conv1d", "Conv2d", "LayerNorm", "BatchNorm1d", "BatchNorm2d", "Dropout", "Identity"),
-        *(
-            "ReLU",
-            "LeakyReLU",
-            "ELU",
-            "GELU",
-            "SiLU",
-            "Tanh",
-            "Sigmoid",
-            "LogSoftmax",
-            "Flatten",
-            "Unflatten",
-        ),
+        *("ReLU", "LeakyReLU", "ELU", "GELU", "SiLU", "Tanh", "Sigmoid", "LogSoftmax", "Flatten", "Unflatten"),
         *("MaxPool1d", "MaxPool2d", "AvgPool2d", "AdaptiveAvgPool2d"),
     )
 }
@@ -52,9 +41,7 @@ class Slices:
     take: Callable[[np.ndarray], Any]
     rows_per_pass: int
 
-    def batches(
-        self, rows: np.ndarray, max_rows: int | None, training: bool
-    ) -> Iterator[tuple[np.ndarray, Any]]:
+    def batches(self, rows: np.ndarray, max_rows: int | None, training: bool) -> Iterator[tuple[np.ndarray, Any]]:
         size = max_rows or (len(rows) if training else self.rows_per_pass)
         for start in range(0, len(rows), size):
             positions = np.arange(start, min(start + size, len(rows)))
@@ -68,9 +55,7 @@ class Slices:
                 return tensors.index_select(0, index).to(device)
             return {name: tensor.index_select(0, index).to(device) for name, tensor in tensors.items()}
 
-        values = sum(
-            tensor[0].numel() for tensor in ([tensors] if isinstance(tensors, Tensor) else tensors.values())
-        )
+        values = sum(tensor[0].numel() for tensor in ([tensors] if isinstance(tensors, Tensor) else tensors.values()))
         # A whole number is likely to be a token, which a model widens to a vector.
         dense = isinstance(tensors, Tensor) and tensors.is_floating_point()
         return cls(take, int(np.clip(VALUES_PER_PASS // (values if dense else 64 * values), 16, 4096)))
@@ -97,9 +82,7 @@ class ModuleClassifier(Classifier):
         from accelerate.utils import send_to_device
 
         items = inputs.rows()
-        return Slices(
-            lambda rows: send_to_device(collate([items[row] for row in rows]), device), COLLATED_ROWS
-        )
+        return Slices(lambda rows: send_to_device(collate([items[row] for row in rows]), device), COLLATED_ROWS)
 
     def forward(self, batch: Any) -> Tensor:
         if isinstance(batch, Mapping):
@@ -109,17 +92,11 @@ class ModuleClassifier(Classifier):
         if self.read_logits is not None:
             output = self.read_logits(output)
         elif not isinstance(output, Tensor):
-            output = (
-                output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", output)
-            )
+            output = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", output)
         if not isinstance(output, Tensor):
-            raise TuteeError(
-                f"{self.name} returns neither logits nor something with .logits. Give --read-logits."
-            )
+            raise TuteeError(f"{self.name} returns neither logits nor something with .logits. Give --read-logits.")
         if self.output == "logits" and not self.multi_label and output.shape[1:] in ((), (1,)):
-            return nn.functional.pad(
-                output.reshape(-1, 1), (1, 0)
-            )  # one logit, for the second of two classes
+            return nn.functional.pad(output.reshape(-1, 1), (1, 0))  # one logit, for the second of two classes
         return output
 
     def dry_run(self, inputs: Inputs, remedy: str | None) -> int:
@@ -163,8 +140,7 @@ class ModuleClassifier(Classifier):
                 return self.model.save_pretrained(folder)
         # Tied weights are written under each of their names, so that a plain `load_state_dict` works.
         weights = {
-            name: w.cpu().clone(memory_format=torch.contiguous_format)
-            for name, w in self.model.state_dict().items()
+            name: w.cpu().clone(memory_format=torch.contiguous_format) for name, w in self.model.state_dict().items()
         }
         save_file(weights, folder / "model.safetensors")
         config = json.dumps({"tutee_format": FORMAT, **self._config()}, indent=1, ensure_ascii=False)
@@ -207,9 +183,7 @@ def _describe(module: nn.Module) -> dict[str, Any] | None:
         return None if None in layers.values() else {"type": "Sequential", "layers": layers}
     if STANDARD_LAYERS.get(kind.__name__) is not kind:
         return None
-    settings = {
-        name: getattr(module, name) for name in inspect.signature(kind).parameters if hasattr(module, name)
-    }
+    settings = {name: getattr(module, name) for name in inspect.signature(kind).parameters if hasattr(module, name)}
     if "bias" in settings:
         settings["bias"] = settings["bias"] is not None
     return {"type": kind.__name__, "settings": settings}
@@ -217,7 +191,5 @@ def _describe(module: nn.Module) -> dict[str, Any] | None:
 
 def _build(description: dict[str, Any]) -> nn.Module:
     if description["type"] == "Sequential":
-        return nn.Sequential(
-            OrderedDict((name, _build(layer)) for name, layer in description["layers"].items())
-        )
+        return nn.Sequential(OrderedDict((name, _build(layer)) for name, layer in description["layers"].items()))
     return STANDARD_LAYERS[description["type"]](**description["settings"])

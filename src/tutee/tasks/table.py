@@ -66,9 +66,7 @@ def _one_tensor(inputs: Inputs) -> Tensor:
     return x
 
 
-def new_mlp(
-    training: Inputs, classes: list[str], multi_label: bool, teacher_parameters: int | None
-) -> mlp.MLP:
+def new_mlp(training: Inputs, classes: list[str], multi_label: bool, teacher_parameters: int | None) -> mlp.MLP:
     """An untrained MLP whose preprocessing suits the training rows, and that is well under a torch teacher's size."""
     numbers: list[str] | int
     categories = {}
@@ -86,10 +84,7 @@ def new_mlp(
     missing = ~np.isfinite(values)
     for width in WIDTHS:
         model = mlp.MLP(classes, numbers, categories, bins, bool(missing.any()), [width, width], multi_label)
-        if (
-            not teacher_parameters
-            or sum(p.numel() for p in model.parameters()) * SMALLER_BY <= teacher_parameters
-        ):
+        if not teacher_parameters or sum(p.numel() for p in model.parameters()) * SMALLER_BY <= teacher_parameters:
             break
     if values.size:
         known = np.where(missing, np.where(missing.all(0), 0, np.nan), values)

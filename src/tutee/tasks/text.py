@@ -42,9 +42,7 @@ class Tokens:
     def offsets(self) -> np.ndarray:
         return self.lengths.cumsum() - self.lengths
 
-    def batches(
-        self, rows: np.ndarray, max_rows: int | None, training: bool
-    ) -> Iterator[tuple[np.ndarray, Any]]:
+    def batches(self, rows: np.ndarray, max_rows: int | None, training: bool) -> Iterator[tuple[np.ndarray, Any]]:
         tokens = CPU_TOKENS if self.device.type == "cpu" else GPU_TOKENS
         # Another pass costs about as much as this much padding.
         padding = 0 if self.packed else tokens // 16
@@ -74,9 +72,7 @@ class Tokens:
 class TextClassifier(Classifier):
     sealed = True
 
-    def __init__(
-        self, model: Any, tokenizer: Any, name: str, device: torch.device, max_length: int | None
-    ) -> None:
+    def __init__(self, model: Any, tokenizer: Any, name: str, device: torch.device, max_length: int | None) -> None:
         super().__init__(model, name, device)
         self.tokenizer = tokenizer
         self.classes = hub.class_names(model)
@@ -85,9 +81,7 @@ class TextClassifier(Classifier):
         self.max_length = min(max_length or limit, limit)
         self.dropout = False
         if len(tokenizer) > model.get_input_embeddings().num_embeddings:
-            raise TuteeError(
-                f"{name} has fewer embeddings than its tokenizer has tokens. Give it its own tokenizer."
-            )
+            raise TuteeError(f"{name} has fewer embeddings than its tokenizer has tokens. Give it its own tokenizer.")
 
     def with_model(self, model: Any, name: str) -> "TextClassifier":
         other = TextClassifier(model, copy.deepcopy(self.tokenizer), name, self.device, self.max_length)
@@ -103,9 +97,7 @@ class TextClassifier(Classifier):
         """Whether the packed path knows this model and is seen to give its logits."""
         if self.model.config.model_type not in FAMILIES:
             return False
-        sample = np.array(
-            [["a b", "c"], ["the", "of it"], ["one two three four five six", "seven eight"]] * 3, object
-        )
+        sample = np.array([["a b", "c"], ["the", "of it"], ["one two three four five six", "seven eight"]] * 3, object)
         tokens, rows = self._tokens(Texts(sample), False), np.arange(len(sample))
         with torch.no_grad():
             try:
@@ -120,7 +112,8 @@ class TextClassifier(Classifier):
 
     def _tokens(self, inputs: Inputs, packed: bool) -> Tokens:
         assert isinstance(inputs, Texts)
-        ids, types, lengths = [], [], []
+        ids, types = [], []
+        lengths: list[int] = []
         for start in range(0, len(inputs), TOKENIZER_ROWS):
             part = self._tokenize(
                 inputs.values[start : start + TOKENIZER_ROWS], self.max_length, return_attention_mask=False
@@ -130,9 +123,7 @@ class TextClassifier(Classifier):
             ids.append(np.fromiter(chain.from_iterable(rows), np.int32))
             lengths += map(len, rows)
             if "token_type_ids" in part:
-                types.append(
-                    np.fromiter(chain.from_iterable(row or [0] for row in part["token_type_ids"]), np.int8)
-                )
+                types.append(np.fromiter(chain.from_iterable(row or [0] for row in part["token_type_ids"]), np.int8))
         return Tokens(
             np.concatenate(ids),
             np.concatenate(types) if types else None,
@@ -174,10 +165,7 @@ class TextClassifier(Classifier):
     def fingerprint(self) -> str:
         config = {key: value for key, value in self.model.config.to_dict().items() if not key.startswith("_")}
         if self.tokenizer.is_fast:
-            rules = json.loads(self.tokenizer.backend_tokenizer.to_str()) | {
-                "truncation": None,
-                "padding": None,
-            }
+            rules = json.loads(self.tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
         else:
             rules = {"vocabulary": self.tokenizer.get_vocab(), "settings": repr(self.tokenizer.init_kwargs)}
         reading = [self.max_length, self.tokenizer.truncation_side, self.tokenizer.model_input_names]

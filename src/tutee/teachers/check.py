@@ -37,9 +37,7 @@ def check_teacher(labels: np.ndarray, answers: np.ndarray, classes: int) -> Chec
     balanced = Metric("macro-f1" if multi_label else "balanced-accuracy", classes)(labels, answers)
     hits, trials = int((labels == answers).sum()), labels.size
     if multi_label:
-        chance = float(
-            np.mean(labels.mean(0) * answers.mean(0) + (1 - labels.mean(0)) * (1 - answers.mean(0)))
-        )
+        chance = float(np.mean(labels.mean(0) * answers.mean(0) + (1 - labels.mean(0)) * (1 - answers.mean(0))))
         confusion = answers.T @ labels
     else:
         confusion = np.bincount(answers * classes + labels, minlength=classes**2).reshape(classes, classes)
@@ -59,9 +57,7 @@ def _permutation(confusion: np.ndarray, per_class: np.ndarray | None) -> dict[in
     """The classes whose rows the teacher mostly gives one other name, if renaming them is a clear gain."""
     said, meant = linear_sum_assignment(confusion, maximize=True)
     totals = confusion.sum(0) if per_class is None else per_class
-    moved = {
-        int(a): int(b) for a, b in zip(said, meant, strict=True) if a != b and confusion[a, b] > totals[b] / 2
-    }
+    moved = {int(a): int(b) for a, b in zip(said, meant, strict=True) if a != b and confusion[a, b] > totals[b] / 2}
     after = sum(confusion[a, b] for a, b in moved.items())
     before = sum(confusion[a, a] for a in moved)
     return moved if len(moved) > 1 and after - before > 3 * np.sqrt(after + before) else {}

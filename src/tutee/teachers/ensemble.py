@@ -21,9 +21,7 @@ SAVE_SECONDS, PAID_SAVE_SECONDS = 5.0, 0.1
 
 
 class CachedTeacher:
-    def __init__(
-        self, model: Predictor, root: Path, precision: str, inputs: Inputs, keys: np.ndarray
-    ) -> None:
+    def __init__(self, model: Predictor, root: Path, precision: str, inputs: Inputs, keys: np.ndarray) -> None:
         self.model, self.fingerprint = model, model.fingerprint()
         self.computed = 0
         try:
@@ -32,9 +30,7 @@ class CachedTeacher:
             self._spot_check(inputs, keys)
             self.cache.note(name=model.name, precision=self.precision, paid=model.paid)
         except OSError as error:
-            raise TuteeError(
-                f"The cache {root} cannot be written ({error.strerror}). See --cache-dir."
-            ) from None
+            raise TuteeError(f"The cache {root} cannot be written ({error.strerror}). See --cache-dir.") from None
 
     def _precision(self, root: Path, inputs: Inputs, keys: np.ndarray) -> str:
         """bf16 if it is faster here and no probability on a sample moves far."""
@@ -61,9 +57,7 @@ class CachedTeacher:
             old, new = self.cache.get(keys[rows])[1], self.model.logits(inputs.take(rows), self.precision)
             slack = (1e-4 if self.precision == "fp32" else 0.03) * (1 + np.abs(old).max())
             if old.shape != new.shape or np.abs(old - new).max() > slack:
-                progress.say(
-                    f"{self.model.name} no longer gives the outputs in its cache, which starts afresh."
-                )
+                progress.say(f"{self.model.name} no longer gives the outputs in its cache, which starts afresh.")
                 self.cache.clear()
 
     def logits(self, inputs: Inputs, keys: np.ndarray) -> np.ndarray:
@@ -73,9 +67,7 @@ class CachedTeacher:
             self._compute(inputs.take(missing), keys[missing])
         found, logits = self.cache.get(keys)
         if not found.all():
-            raise TuteeError(
-                f"The cache {self.cache.folder} was cleared while in use. Run the command again."
-            )
+            raise TuteeError(f"The cache {self.cache.folder} was cleared while in use. Run the command again.")
         return logits
 
     def _compute(self, inputs: Inputs, keys: np.ndarray) -> None:

@@ -26,9 +26,7 @@ class EstimatorTeacher(Predictor):
             raise TuteeError(f"The teacher {name} is not a fitted classifier. Call its `fit` first.")
         self.per_class_outputs = isinstance(classes, list) and np.ndim(classes[0]) > 0
         if self.per_class_outputs and any(len(values) != 2 for values in classes):
-            raise TuteeError(
-                f"The teacher {name} has several outputs that are not yes or no. Distil each alone."
-            )
+            raise TuteeError(f"The teacher {name} has several outputs that are not yes or no. Distil each alone.")
         self.multi_label = self.per_class_outputs or bool(getattr(estimator, "multilabel_", False))
         self.classes = [str(label) for label in (range(len(classes)) if self.per_class_outputs else classes)]
 
@@ -45,9 +43,7 @@ class EstimatorTeacher(Predictor):
     def _scores(self, rows: Any) -> tuple[Any, str]:
         if hasattr(self.estimator, "predict_proba"):
             chances = self.estimator.predict_proba(rows)
-            return np.stack([p[:, 1] for p in chances], 1) if isinstance(
-                chances, list
-            ) else chances, "probabilities"
+            return np.stack([p[:, 1] for p in chances], 1) if isinstance(chances, list) else chances, "probabilities"
         if hasattr(self.estimator, "decision_function"):
             return self.estimator.decision_function(rows), "logits"
         answers = np.asarray(self.estimator.predict(rows))
@@ -58,9 +54,7 @@ class EstimatorTeacher(Predictor):
             try:
                 scores, kind = self._scores(self._native(inputs.take(positions)))
             except (ValueError, TypeError, KeyError, AttributeError) as error:
-                raise TuteeError(
-                    f"The teacher {self.name} cannot read these rows ({cause(error)})."
-                ) from error
+                raise TuteeError(f"The teacher {self.name} cannot read these rows ({cause(error)}).") from error
             yield positions, as_logits(scores, len(positions), kind, self.multi_label, self.name)
 
     def single_call(self, row: Inputs) -> Callable[[], Any]:

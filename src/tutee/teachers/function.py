@@ -20,13 +20,9 @@ TEXTS_PER_CALL, ROWS_PER_CALL, TIMED_CALLS = 64, 512, 3
 class FunctionTeacher(Predictor):
     paid = sealed = True
 
-    def __init__(
-        self, function: Callable[[Any], Any], name: str, output: str | None, teacher_id: str | None
-    ) -> None:
+    def __init__(self, function: Callable[[Any], Any], name: str, output: str | None, teacher_id: str | None) -> None:
         if output is None:
-            raise TuteeError(
-                f"Say what the teacher {name} returns: --teacher-output logits, probabilities or labels."
-            )
+            raise TuteeError(f"Say what the teacher {name} returns: --teacher-output logits, probabilities or labels.")
         self.function, self.name, self.output, self.teacher_id = function, name, output, teacher_id
         self._times: list[float] = []
 
@@ -53,6 +49,8 @@ class FunctionTeacher(Predictor):
             return as_logits(getattr(answer, "logits", answer), rows, self.output, self.multi_label, who)
         assert self.classes is not None
         labels = answer.tolist() if hasattr(answer, "tolist") else answer
+        if rows == 1 and isinstance(labels, str | int):
+            labels = [labels]
         if not isinstance(labels, list | tuple) or len(labels) != rows:
             raise TuteeError(f"{who} is given a batch of rows, and must return a list with a label for each.")
         index = ClassIndex(self.classes)

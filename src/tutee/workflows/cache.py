@@ -27,12 +27,10 @@ def list_cache(**given: Any) -> list[dict[str, Any]]:
 
 
 def clear_cache(**given: Any) -> list[dict[str, Any]]:
-    """Remove stored outputs and return the entries removed. Those of callables, which may have cost money, need `paid=True`."""
+    """Remove stored outputs and return their entries. A callable's, which may have cost money, need `paid=True`."""
     options = ClearOptions.parse(given)
     entries = [(cache, _entry(cache)) for cache in Cache.all(options.cache_folder())]
-    chosen = [
-        (cache, entry) for cache, entry in entries if options.teacher in (None, entry["id"], entry["teacher"])
-    ]
+    chosen = [(cache, entry) for cache, entry in entries if options.teacher in (None, entry["id"], entry["teacher"])]
     if options.teacher and not chosen:
         raise TuteeError(f"The cache has no teacher {options.teacher}. See `tutee cache list`.")
     chosen = [(cache, entry) for cache, entry in chosen if options.paid or not entry["paid"]]

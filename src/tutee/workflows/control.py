@@ -6,27 +6,36 @@ from pathlib import Path
 import numpy as np
 
 from tutee.engine.fit import Judgement
-from tutee.metrics import predictions
+from tutee.metrics import predictions, within_noise
 from tutee.tasks.classifier import Classifier
-from tutee.workflows.defaults import is_small
+from tutee.workflows.defaults import MIN_SMALL_STEPS, is_small
 from tutee.workflows.lesson import Lesson, Trained
 
 VALIDATIONS, PATIENCE = 10, 4
-MAX_EPOCHS, MIN_STEPS, MIN_SMALL_STEPS = 60, 300, 800
+MAX_EPOCHS, MIN_STEPS = 60, 300
+
+
+def labelled_steps(lesson: Lesson) -> int:
+    """The length of a training on the labelled rows alone: the student's, unless that is far more than they need."""
+    options, rows = lesson.options, lesson.with_labels(lesson.split.train)
+    assert options.steps and options.batch_size
+    if options.validation_share == 0:
+        return options.steps
+    enough = math.ceil(MAX_EPOCHS * len(rows) / options.batch_size)
+    return min(options.steps, max(enough, MIN_SMALL_STEPS if is_small(lesson.student) else MIN_STEPS))
 
 
 def train_control(lesson: Lesson, checkpoints: Path | None = None) -> Trained:
     """With `validation_share=0` the recipe is followed to the letter. Else its rate and its end are chosen."""
     options, rows, small = lesson.options, lesson.with_labels(lesson.split.train), is_small(lesson.student)
-    assert options.steps and options.batch_size and options.learning_rate
+    assert options.steps and options.learning_rate
 
     def checkpoint(number: int) -> Path | None:
         return checkpoints and checkpoints / f"control-{number}.pt"
 
     if options.validation_share == 0:
         return lesson.train(rows, 0, label="Control", checkpoint=checkpoint(0))
-    enough = math.ceil(MAX_EPOCHS * len(rows) / options.batch_size)
-    steps = min(options.steps, max(enough, MIN_SMALL_STEPS if small else MIN_STEPS))
+    steps = labelled_steps(lesson)
     # A second learning rate is tried where that costs less than the student did.
     factors = (1, 1 / 3) if small else (1, 3) if 2 * steps <= options.steps else (1,)
     rates = [options.learning_rate * factor for factor in factors]
@@ -45,9 +54,7 @@ def train_control(lesson: Lesson, checkpoints: Path | None = None) -> Trained:
             )
             for number, rate in enumerate(rates)
         )
-        return max(
-            tries, key=lambda trained: max((v["score"], -v["loss"]) for v in trained.history.validations)
-        )
+        return max(tries, key=lambda trained: max((v["score"], -v["loss"]) for v in trained.history.validations))
     rate, stop_at = _cross_validate(lesson, rows, steps, rates)
     return lesson.train(
         rows, 0, steps=steps, learning_rate=rate, stop_at=stop_at, label="Control", checkpoint=checkpoint(0)
@@ -62,21 +69,11 @@ def _cross_validate(lesson: Lesson, rows: np.ndarray, steps: int, rates: list[fl
     weights = lesson.error_weights(np.concatenate(parts))
     hits: dict[tuple[float, int], np.ndarray] = {}
     for rate in rates:
-        curves = [
-            _held_out_hits(lesson, lesson.splitter.apart_from(rows, part), part, steps, rate)
-            for part in parts
-        ]
+        curves = [_held_out_hits(lesson, lesson.splitter.apart_from(rows, part), part, steps, rate) for part in parts]
         hits |= {(rate, step): np.concatenate([curve[step] for curve in curves]) for step in curves[0]}
     best = max(hits, key=lambda point: (round(hits[point] @ weights, 9), point[1]))
-
-    def as_good(point: tuple[float, int]) -> bool:
-        behind = hits[best] - hits[point]
-        return bool(behind @ weights <= math.sqrt(np.square(behind * weights).sum()) + 1e-9)
-
     # So few rows are noisy, and stopping too soon costs more than too late: take the last step that is as good.
-    return max(
-        (point for point in hits if point[0] == best[0] and as_good(point)), key=lambda point: point[1]
-    )
+    return max(point for point in hits if point[0] == best[0] and within_noise(hits[best] - hits[point], weights))
 
 
 def _held_out_hits(
@@ -87,8 +84,7 @@ def _held_out_hits(
 
     def record(model: Classifier) -> Judgement:
         right = (
-            predictions(lesson.logits(model, held, lesson.options.precision), lesson.multi_label)
-            == lesson.labels[held]
+            predictions(lesson.logits(model, held, lesson.options.precision), lesson.multi_label) == lesson.labels[held]
         )
         hits.append(right.reshape(len(held), -1).mean(1))
         return Judgement(float(hits[-1].mean()), 0.0)

@@ -10,7 +10,7 @@ from tutee.options import TrainOptions
 from tutee.tasks.classifier import Classifier
 from tutee.tasks.text import TextClassifier
 
-SMALL_MODEL_STEPS, MIN_STEPS = 4000, 100
+SMALL_MODEL_STEPS, MIN_SMALL_STEPS, MIN_STEPS = 4000, 800, 100
 MANY_TEXTS = 10_000
 
 
@@ -52,8 +52,7 @@ def recipe_defaults(
         "steps": steps,
         "batch_size": batch_size,
         "learning_rate": options.learning_rate or _learning_rate(student, options),
-        "optimizer": options.optimizer
-        or ("lazy-adamw" if text and student.device.type == "cpu" else "adamw"),
+        "optimizer": options.optimizer or ("lazy-adamw" if text and student.device.type == "cpu" else "adamw"),
         "warmup": options.warmup if options.warmup is not None else 0.06 * (options.schedule != "constant"),
         "precision": student.arithmetic(options.precision).precision,
     }

@@ -21,13 +21,9 @@ def demo(**given: Any) -> Result:
     images, digits = load_digits(return_X_y=True)
     parts = train_test_split((images / 16).astype("float32"), digits, test_size=0.5, random_state=0)
     x, x_test, y, y_test = map(torch.from_numpy, parts)
-    progress.say(
-        f"Training a teacher on {len(x)} handwritten digits. The student gets {LABELS} of the labels."
-    )
+    progress.say(f"Training a teacher on {len(x)} handwritten digits. The student gets {LABELS} of the labels.")
     with seeded(0):
-        teacher = nn.Sequential(
-            nn.Linear(64, 512), nn.ReLU(), nn.Linear(512, 512), nn.ReLU(), nn.Linear(512, 10)
-        )
+        teacher = nn.Sequential(nn.Linear(64, 512), nn.ReLU(), nn.Linear(512, 512), nn.ReLU(), nn.Linear(512, 10))
         student = nn.Sequential(nn.Linear(64, 16), nn.ReLU(), nn.Linear(16, 10))
     optimizer = torch.optim.Adam(teacher.parameters())
     for _ in range(TEACHER_STEPS):

@@ -33,9 +33,7 @@ def evaluate(model: Any, data: Any = None, teacher: Any = None, **given: Any) ->
         metric = choose_metric(options.metric, truth, len(scene.classes))
         figures = measure(scene, metric, rows, logits, {"student": scene.models[0]})
         if scene.teachers:
-            figures["hand_over"] = Pair(metric, labels, logits["student"], logits["teacher"]).hand_over(
-                threshold
-            )
+            figures["hand_over"] = Pair(metric, labels, logits["student"], logits["teacher"]).hand_over(threshold)
             figures["disputed"] = disputed_labels(scene, rows, logits["teacher"])
         figures |= {
             "teacher_weight": None,

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -40,7 +40,6 @@ class Lesson:
     teacher_logits: np.ndarray
     labels: np.ndarray
     row_weights: np.ndarray
-    parents: np.ndarray
     splitter: Splitter
     split: Split
     metric: Metric
@@ -56,15 +55,18 @@ class Lesson:
     def with_labels(self, rows: np.ndarray) -> np.ndarray:
         return rows[labelled(self.labels[rows])]
 
-    def with_mixtures(self, rows: np.ndarray) -> np.ndarray:
-        """The rows, and the mixtures made of them alone."""
-        own = np.flatnonzero(np.isin(self.parents, rows).all(1))
-        return np.concatenate([rows, len(self.labels) - len(self.parents) + own])
+    @property
+    def transfer_rows(self) -> np.ndarray:
+        """The training rows and the mixtures."""
+        return np.concatenate([self.split.train, np.arange(-(self.options.mixtures or 0), 0) + len(self.labels)])
+
+    def changed(self, **options: Any) -> "Lesson":
+        return replace(self, options=self.options.replace(**options))
 
     def targets(self, teacher_weight: float) -> Targets:
         assert self.options.temperature
-        tensors = map(torch.from_numpy, (self.teacher_logits, self.labels, self.row_weights))
-        return Targets(*tensors, self.options.temperature, self.loss, teacher_weight)  # type: ignore[call-arg]
+        logits, labels, weights = map(torch.from_numpy, (self.teacher_logits, self.labels, self.row_weights))
+        return Targets(logits, labels, weights, self.options.temperature, self.loss, teacher_weight)
 
     def logits(self, model: Classifier, rows: np.ndarray, precision: str = "fp32") -> np.ndarray:
         return gather(model.encoded_chunks(self.encoded, rows, precision))
@@ -86,9 +88,7 @@ class Lesson:
         options = self.options.replace(**changes)
         assert options.batch_size and options.steps
         has_label = labelled(self.labels[rows]) & (teacher_weight < 1)
-        sampler = Sampler(
-            rows[has_label], rows[~has_label & (teacher_weight > 0)], options.batch_size, options.seed
-        )
+        sampler = Sampler(rows[has_label], rows[~has_label & (teacher_weight > 0)], options.batch_size, options.seed)
         model = copy.deepcopy(self.student)
         batches = partial(self.encoded.batches, max_rows=options.micro_batch_size, training=True)
         # A validation row costs under a third of a training row, so this spends about 2% on validation.
@@ -127,9 +127,7 @@ class Lesson:
 
         def judgement(model: Classifier) -> Judgement:
             logits = self.logits(model, rows, self.options.precision)
-            score = (
-                self.metric(truth, predictions(logits[scored], self.multi_label)) if scored.any() else None
-            )
+            score = self.metric(truth, predictions(logits[scored], self.multi_label)) if scored.any() else None
             return Judgement(score, targets.mean_loss(logits, rows))
 
         return judgement
@@ -141,9 +139,7 @@ class Lesson:
         parts = self.splitter.folds(self.with_labels(self.split.train), folds)
         sizes = np.cumsum([0, *map(len, parts)])
         return (
-            [part for part, before in zip(parts, sizes, strict=False) if before < enough_rows]
-            if len(parts) > 1
-            else []
+            [part for part, before in zip(parts, sizes, strict=False) if before < enough_rows] if len(parts) > 1 else []
         )
 
     def error_weights(self, rows: np.ndarray) -> np.ndarray:

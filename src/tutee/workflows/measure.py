@@ -38,11 +38,7 @@ def choose_metric(given: Any, truth: np.ndarray, classes: int) -> Metric:
 
 
 def measure(
-    scene: Scene,
-    metric: Metric,
-    rows: np.ndarray,
-    logits: Mapping[str, np.ndarray],
-    models: Mapping[str, Predictor],
+    scene: Scene, metric: Metric, rows: np.ndarray, logits: Mapping[str, np.ndarray], models: Mapping[str, Predictor]
 ) -> dict[str, Any]:
     """`logits` are by role: student, and any of teacher, control and distilled. `models` has all but the teacher.
 
@@ -61,9 +57,7 @@ def measure(
             **costs[role],
             "score": metric(truth, own),
             "interval": metric.interval(truth, own),
-            "agreement": float(metrics.correct(answers["teacher"], answers[role]).mean())
-            if compared
-            else None,
+            "agreement": float(metrics.correct(answers["teacher"], answers[role]).mean()) if compared else None,
             "scores": {name: Metric(name, len(classes))(truth, own) for name in METRICS},
             "classes_named": int(own.any(0).sum()) if multi_label else len(np.unique(own)),
             "per_class": metrics.per_class(truth, own, len(classes)),
@@ -85,8 +79,7 @@ def measure(
         "classes": classes,
         "support": support.tolist(),
         "baseline": metric(truth, commonest.astype(np.int64)),
-        "models": {"teacher": None, "student": None, "control": None}
-        | {role: figures(role) for role in logits},
+        "models": {"teacher": None, "student": None, "control": None} | {role: figures(role) for role in logits},
         "differences": {
             name: metric.difference(truth, answers[a][scored], answers[b][scored])
             for name, (a, b) in pairs.items()
@@ -103,9 +96,7 @@ def reference(labels: np.ndarray, teacher_answers: np.ndarray | None) -> tuple[n
     if scored.any():
         return scored, labels[scored]
     if teacher_answers is None:
-        raise TuteeError(
-            "No row has a label, so there is nothing to score. Give --label-column or --teacher."
-        )
+        raise TuteeError("No row has a label, so there is nothing to score. Give --label-column or --teacher.")
     return ~scored, teacher_answers
 
 
@@ -119,10 +110,7 @@ def _costs(scene: Scene, rows: np.ndarray, models: Mapping[str, Predictor]) -> d
     costs = {role: _cost(model.name, [(*model.size(), times.get(0))]) for role, model in models.items()}
     if scene.teachers:
         members = [
-            (
-                *member.model.size(),
-                times.get(index) or member.model.call_ms or member.cache.info.get("call_ms"),
-            )
+            (*member.model.size(), times.get(index) or member.model.call_ms or member.cache.info.get("call_ms"))
             for index, member in enumerate(scene.teacher.members, 1)
         ]
         costs["teacher"] = _cost(scene.teacher.name, members)
@@ -136,7 +124,7 @@ def _cost(name: str, members: Sequence[tuple[Any, ...]]) -> dict[str, Any]:
 
 def class_names(ids: np.ndarray, classes: Sequence[Any]) -> Any:
     """One row's class, or for multi-label the list of them."""
-    return [classes[index] for index in np.flatnonzero(ids)] if ids.ndim else classes[ids]
+    return [classes[index] for index in np.flatnonzero(ids).tolist()] if ids.ndim else classes[int(ids)]
 
 
 def _example(scene: Scene, row: int, logits: Mapping[str, np.ndarray]) -> dict[str, Any]:
@@ -156,9 +144,7 @@ def _disagreements(scene: Scene, rows: np.ndarray, logits: Mapping[str, np.ndarr
     """The rows where student and teacher differ most."""
     pair = {role: logits[role] for role in ("teacher", "student")}
     teacher, student = (metrics.probabilities(values, scene.multi_label) for values in pair.values())
-    differ = np.flatnonzero(
-        ~metrics.correct(*(predictions(values, scene.multi_label) for values in pair.values()))
-    )
+    differ = np.flatnonzero(~metrics.correct(*(predictions(values, scene.multi_label) for values in pair.values())))
     worst = differ[np.argsort(-np.abs(teacher - student)[differ].sum(1), kind="stable")[:EXAMPLES]]
     return [_example(scene, rows[i], {role: values[i] for role, values in pair.items()}) for i in worst]
 
@@ -169,10 +155,7 @@ def disputed_labels(scene: Scene, rows: np.ndarray, teacher_logits: np.ndarray) 
     wrong = labelled(labels) & ~metrics.correct(labels, predictions(teacher_logits, scene.multi_label))
     found = np.flatnonzero(wrong & (sure >= DISPUTED_FROM))
     worst = found[np.argsort(-sure[found], kind="stable")[:EXAMPLES]]
-    return {
-        "count": len(found),
-        "rows": [_example(scene, rows[i], {"teacher": teacher_logits[i]}) for i in worst],
-    }
+    return {"count": len(found), "rows": [_example(scene, rows[i], {"teacher": teacher_logits[i]}) for i in worst]}
 
 
 class Pair:
@@ -184,11 +167,7 @@ class Pair:
         self.student, self.teacher = predictions(student, multi_label), predictions(teacher, multi_label)
         self.scored, self.truth = reference(labels, self.teacher)
         self.confidence = confidences(student, multi_label)
-        self.thresholds = [
-            0.0,
-            *np.quantile(self.confidence, SHARES[1:-1]).tolist(),
-            float(np.nextafter(1, 2)),
-        ]
+        self.thresholds = [0.0, *np.quantile(self.confidence, SHARES[1:-1]).tolist(), float(np.nextafter(1, 2))]
 
     def at(self, threshold: float) -> dict[str, float]:
         sent = self.confidence < threshold
@@ -199,9 +178,7 @@ class Pair:
     def threshold(self) -> float:
         """The lowest at which the pair scores what the teacher does, or without labels nearly always agrees."""
         goal = self.at(self.thresholds[-1])["score"] * (1 if self.by_labels else HAND_OVER_AGREEMENT)
-        return min(
-            1.0, next(threshold for threshold in self.thresholds if self.at(threshold)["score"] >= goal)
-        )
+        return min(1.0, next(threshold for threshold in self.thresholds if self.at(threshold)["score"] >= goal))
 
     def hand_over(self, threshold: float | None) -> dict[str, Any]:
         chosen = {"share": None, "score": None} if threshold is None else self.at(threshold)

@@ -65,9 +65,7 @@ class Named:
             self.is_transformers and not isinstance(self.found, nn.Module)
         )
 
-    def open(
-        self, options: RunOptions, device: torch.device, text: bool, spare_tokenizer: Any = None
-    ) -> Predictor:
+    def open(self, options: RunOptions, device: torch.device, text: bool, spare_tokenizer: Any = None) -> Predictor:
         """The user's torch objects are copied, so they stay as they were."""
         found = self.found
         if isinstance(found, Classifier):
@@ -80,9 +78,7 @@ class Named:
                 spare_tokenizer=spare_tokenizer,
             )
             if model.config.num_labels == 1 and self.option != "student":
-                raise TuteeError(
-                    f"{self.name} has one output, so it is a regressor or a ranker, not a classifier."
-                )
+                raise TuteeError(f"{self.name} has one output, so it is a regressor or a ranker, not a classifier.")
             return TextClassifier(model, tokenizer, self.name, device, options.max_length)
         if isinstance(found, MLP):
             return MLPClassifier(copy.deepcopy(found), self.name, device)
@@ -107,9 +103,7 @@ class Named:
             classifier.classes = hub.class_names(self.found)
         if self.option in ("teacher", "fallback") and options.teacher_output:
             if options.teacher_output == "labels":
-                raise TuteeError(
-                    "A plain module returns logits or probabilities. Wrap it in a function for labels."
-                )
+                raise TuteeError("A plain module returns logits or probabilities. Wrap it in a function for labels.")
             classifier.output = options.teacher_output
         return classifier
 

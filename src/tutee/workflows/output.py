@@ -20,7 +20,7 @@ FORMAT = 1
 
 def _digest(path: Path) -> str:
     with path.open("rb") as file:
-        return file_digest(file, xxh3_128).hexdigest()  # type: ignore[arg-type]
+        return file_digest(file, xxh3_128).hexdigest()
 
 
 class Output:
@@ -47,9 +47,7 @@ class Output:
             private.mkdir(parents=True, exist_ok=True)
             lock.acquire()
         except Timeout:
-            raise TuteeError(
-                f"Another run is writing to {folder}. Wait for it, or choose another --out."
-            ) from None
+            raise TuteeError(f"Another run is writing to {folder}. Wait for it, or choose another --out.") from None
         except OSError as error:
             raise TuteeError(f"--out {folder} cannot be written: {error.strerror}.") from None
         try:

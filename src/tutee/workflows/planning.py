@@ -47,24 +47,21 @@ class Plan:
             student = None if options.student is None else Named.of(options.student, "student")
         if not teachers:
             raise TuteeError("--teacher is an empty list. Give at least one.")
-        self.scene = scene = Scene(
-            options, teachers, student=student, data={r: getattr(options, r) for r in ROLES}
-        )
+        self.scene = scene = Scene(options, teachers, student=student, data={r: getattr(options, r) for r in ROLES})
         self.cases = scene.cases | student_cases(scene, student)
         options.refuse_idle(self.cases)
-        self.options, rows = options, scene.rows
+        self.options, self.given, rows = options, set(options.model_fields_set), scene.rows
         self.check_losses([options.loss])
         identities = rows.inputs.identities(rows.keys)
         self.splitter = Splitter(identities, scene.labels, rows.groups, not options.allow_duplicates)
-        self.split = split = self.splitter.split(*map(rows.of, ROLES), options.validation_share)  # type: ignore[call-arg]
+        data, unlabelled, validation, evaluation = map(rows.of, ROLES)
+        self.split = split = self.splitter.split(data, unlabelled, validation, evaluation, options.validation_share)
         self.has_labels = bool(labelled(scene.labels[split.train]).any())
         if options.teacher_weight == 0 and not self.has_labels:
             raise TuteeError("--teacher-weight 0 leaves nothing to learn from: no training row has a label.")
         if split.overlapping:
             left_out = counted(split.overlapping, "row")
-            scene.note(
-                f"Left out {left_out} whose duplicate or group is among the evaluation or validation rows."
-            )
+            scene.note(f"Left out {left_out} whose duplicate or group is among the evaluation or validation rows.")
         self._class_weights = self._given_class_weights()
         self.teacher_seconds = 0.0
 
@@ -90,36 +87,28 @@ class Plan:
                     soft_term(pair[0], pair[1], 2.0, specs.function(loss, "loss"), labels).sum().backward()
                 except (TypeError, RuntimeError, AttributeError, ValueError) as error:
                     raise TuteeError(
-                        f"--loss must take (student_logits, teacher_logits) and return a value for each row ({cause(error)})."
+                        f"--loss must turn (student_logits, teacher_logits) into a value a row ({cause(error)})."
                     ) from error
 
     def _given_class_weights(self) -> np.ndarray | None:
         given, classes = self.options.class_weight, self.scene.classes
         if given is not None and self.scene.multi_label:
-            raise TuteeError(
-                "--class-weight needs rows of one class each. Leave it out for multi-label data."
-            )
+            raise TuteeError("--class-weight needs rows of one class each. Leave it out for multi-label data.")
         if not isinstance(given, dict):
             return None
         weights = np.ones(len(classes))
-        weights[[ClassIndex(classes).require(name, "--class-weight") for name in given]] = list(
-            given.values()
-        )
+        weights[[ClassIndex(classes).require(name, "--class-weight") for name in given]] = list(given.values())
         return weights
 
     @cached_property
     def identity(self) -> dict[str, str]:
         """What a resumed run must share with the one it continues, beside its options."""
         scene, student = self.scene, self.options.student
-        groups = [] if scene.rows.groups is None else scene.rows.groups
+        groups = None if scene.rows.groups is None else scene.rows.groups.tobytes()
         sizes = [len(scene.rows.of(role)) for role in ROLES]
         return {
-            "data": fingerprint(
-                scene.rows.keys.tobytes(), scene.labels.tobytes(), np.asarray(groups).tobytes(), sizes
-            ),
-            "teacher": fingerprint(
-                [member.fingerprint or member.model.name for member in scene.teacher.members]
-            ),
+            "data": fingerprint(scene.rows.keys.tobytes(), scene.labels.tobytes(), groups, sizes),
+            "teacher": fingerprint([member.fingerprint or member.model.name for member in scene.teacher.members]),
             "student": fingerprint(student if isinstance(student, torch.nn.Module) else None),
         }
 
@@ -132,29 +121,24 @@ class Plan:
             options = options.replace(student_layers=layers, speedup=None, student_parameters=None)
         self.student = new_student(scene, options, train)
         self.truncated = scene.count_truncated([self.student, *scene.teachers])
-        free = case.WITH_NUMBERS in self.cases and not any(teacher.paid for teacher in scene.teachers)
+        free = not any(teacher.paid for teacher in scene.teachers)
         count = options.mixtures
         if count is None:
             count = mixtures.usual_count(scene.rows.inputs, len(train)) if free and not options.collate else 0
         has_label = labelled(scene.labels[train])
         gives_labels = all(isinstance(t, FunctionTeacher) and t.output == "labels" for t in scene.teachers)
         usual_temperature = 1.0 if gives_labels else 2.0 if options.loss == "standardised-kl" else 4.0
-        limits = [
-            model.max_length for model in (self.student, *scene.teachers) if hasattr(model, "max_length")
-        ]
+        limits = [model.max_length for model in (self.student, *scene.teachers) if hasattr(model, "max_length")]
         self.options = options.replace(
             **recipe_defaults(options, self.student, train[has_label], train[~has_label], count),
             task=scene.task,
             multi_label=scene.multi_label,
-            mixtures=count if case.WITH_NUMBERS in self.cases else None,
+            mixtures=count,
             temperature=options.temperature or usual_temperature,
             validation_share=self.split.validation_share,
             max_length=max(limits, default=None),
             device=str(scene.device),
-            **{
-                "text_column" if case.WITH_TEXT in self.cases else "feature_columns": scene.rows.columns
-                or None
-            },
+            **{"text_column" if case.WITH_TEXT in self.cases else "feature_columns": scene.rows.columns or None},
         )
 
     def lesson(self) -> Lesson:
@@ -166,16 +150,14 @@ class Plan:
         logits = np.zeros((len(inputs), len(scene.classes)), np.float32)
         logits[used] = scene.teacher_logits(used)
         self.rows_computed = scene.teacher.computed
-        labels, parents = scene.labels, np.zeros((0, 2), int)
+        labels = scene.labels
         if options.mixtures:
-            mixed, parents = mixtures.mix(inputs, split.train, options.mixtures)
+            mixed = mixtures.mix(inputs, scene.rows.keys, split.train, options.mixtures)
             logits = np.concatenate([logits, scene.teacher.logits(mixed, mixed.keys())])
             labels = np.concatenate([labels, np.full((len(mixed), *labels.shape[1:]), NO_LABEL)])
             inputs = inputs.join([inputs, mixed])
         self.teacher_seconds = time.perf_counter() - began
-        progress.say(
-            f"The teacher answered {counted(self.rows_computed, 'new row')} in {self.teacher_seconds:.1f} s."
-        )
+        progress.say(f"The teacher answered {counted(self.rows_computed, 'new row')} in {self.teacher_seconds:.1f} s.")
         answers = predictions(logits, scene.multi_label)
         known = split.train[labelled(labels[split.train])]
         metric = choose_metric(
@@ -187,27 +169,11 @@ class Plan:
             teacher_precision=precisions.pop() if len(precisions) == 1 else options.teacher_precision,
         )
         encoded = self.student.encode(inputs)
-        if options.loss == "dist" and options.batch_size:
-            if (
-                len(list(encoded.batches(split.train[: options.batch_size], options.micro_batch_size, True)))
-                > 1
-            ):
-                scene.note(
-                    "Steps are split into several passes, and dist correlates classes within each pass."
-                )
+        passes = encoded.batches(split.train[: options.batch_size], options.micro_batch_size, training=True)
+        if options.loss == "dist" and len(list(passes)) > 1:
+            scene.note("Steps are split into several passes, and dist correlates classes within each pass.")
         weights = self._row_weights(labels, answers)
-        return Lesson(
-            self.options,
-            self.student,
-            encoded,
-            logits,
-            labels,
-            weights,
-            parents,
-            self.splitter,
-            split,
-            metric,
-        )
+        return Lesson(self.options, self.student, encoded, logits, labels, weights, self.splitter, split, metric)
 
     def _row_weights(self, labels: np.ndarray, answers: np.ndarray) -> np.ndarray:
         """A row weighs as its class does: by its label, or else by the teacher's answer."""
@@ -215,7 +181,5 @@ class Plan:
             return np.ones(len(labels), np.float32)
         classes, weights = np.where(labelled(labels), labels, answers), self._class_weights
         if weights is None:
-            weights = 1 / np.maximum(
-                1, np.bincount(classes[self.split.train], minlength=len(self.scene.classes))
-            )
+            weights = 1 / np.maximum(1, np.bincount(classes[self.split.train], minlength=len(self.scene.classes)))
         return (weights[classes] / weights[classes[self.split.train]].mean()).astype(np.float32)

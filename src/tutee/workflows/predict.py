@@ -43,14 +43,10 @@ def predict(model: Any, data: Any = None, **given: Any) -> list[dict[str, Any]]:
                 logits[unsure] = scene.teacher_logits(np.flatnonzero(unsure))
     numbered = all(re.fullmatch("0|-?[1-9][0-9]{0,17}", name) for name in scene.classes)
     classes = [int(name) if numbered else name for name in scene.classes]
-    answers = zip(
-        predictions(logits, scene.multi_label), confidences(logits, scene.multi_label).tolist(), strict=True
-    )
+    answers = zip(predictions(logits, scene.multi_label), confidences(logits, scene.multi_label).tolist(), strict=True)
     rows = [{"label": class_names(ids, classes), "confidence": confidence} for ids, confidence in answers]
     if scene.teachers:
-        return [
-            {**row, "model": "teacher" if sent else "student"} for row, sent in zip(rows, unsure, strict=True)
-        ]
+        return [{**row, "model": "teacher" if sent else "student"} for row, sent in zip(rows, unsure, strict=True)]
     return rows
 
 

@@ -23,16 +23,12 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
         values, tree = yaml.load(text, yaml.BaseLoader), yaml.compose(text, yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError) as error:
         raise TuteeError(f"{path} is not valid YAML ({cause(error)}).") from None
-    if not isinstance(values, dict):
+    if tree is None or not isinstance(values, dict):
         raise TuteeError(f"{path} must hold options, one a line, such as `teacher: NAME`.")
     names = [key.value.replace("-", "_") for key, _ in tree.value]
     if twice := next((name for name in names if names.count(name) > 1), None):
         raise TuteeError(f"{path} gives {twice} twice. Remove one.")
-    return {
-        name: value
-        for name, value in zip(names, values.values(), strict=True)
-        if value not in ("", "~", "null")
-    }
+    return {name: value for name, value in zip(names, values.values(), strict=True) if value not in ("", "~", "null")}
 
 
 def merged(path: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -56,11 +52,7 @@ def plain(options: Options, names: Iterable[str]) -> dict[str, Any]:
     def convert(value: Any, is_place: bool) -> Any:
         if isinstance(value, str | os.PathLike):
             path = Path(value).expanduser()
-            return (
-                str(path.absolute())
-                if is_place and (isinstance(value, Path) or path.exists())
-                else str(value)
-            )
+            return str(path.absolute()) if is_place and (isinstance(value, Path) or path.exists()) else str(value)
         if value is None or isinstance(value, int | float):
             return value
         return f"{PYTHON_OBJECT}{getattr(value, '__name__', type(value).__name__)}>"

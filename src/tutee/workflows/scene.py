@@ -1,22 +1,24 @@
 """What every verb starts with: the models opened, the rows read, and the classes that they agree on."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 from torch import nn
 
 from tutee import options as case
 from tutee import progress
 from tutee.data.columns import USUAL_NAMES, Columns
 from tutee.data.delimited import plain_name
-from tutee.data.inputs import Table
+from tutee.data.inputs import Table, Tensors
 from tutee.data.labels import ClassIndex, canonical, same_classes, unnamed
 from tutee.data.read import Reader, Source
 from tutee.data.rows import Rows, Wanted
-from tutee.errors import TuteeError, counted, listed
+from tutee.errors import NotFiniteError, TuteeError, counted, listed
 from tutee.models.hardware import choose_device
 from tutee.models.predictor import Predictor
 from tutee.options import TABLE, TENSOR, TEXT, RunOptions
@@ -53,9 +55,7 @@ class Scene:
         sources = self._read(data, [*(features or ()), *(usual_text_columns or ())])
         first = next(iter(sources.values()))
         text = self._is_text([*named, *([student] if student else [])], first, features)
-        self.models = [
-            opened or n.open(options, self.device, text) for opened, n in zip(light, named, strict=True)
-        ]
+        self.models = [opened or n.open(options, self.device, text) for opened, n in zip(light, named, strict=True)]
         self.model = self.models[0] if model else None
         self.teachers = self.models[bool(model) :]
         self.multi_label = self._settle_multi_label()
@@ -107,11 +107,7 @@ class Scene:
             return task == TEXT
         if self.options.text_column or any(n.is_transformers for n in named):
             return True
-        return (
-            not features
-            and not self.options.feature_columns
-            and bool(Columns(frame, source.name).usual_texts())
-        )
+        return not features and not self.options.feature_columns and bool(Columns(frame, source.name).usual_texts())
 
     def _settle_multi_label(self) -> bool:
         multi_label = getattr(self.options, "multi_label", None)
@@ -125,13 +121,11 @@ class Scene:
         kinds = {type(teacher) for teacher in self.teachers}
         holds = {
             case.WITH_TEXT: text,
-            case.WITH_NUMBERS: not text,
             case.WITH_COLUMNS: isinstance(self.rows.inputs, Table),
             case.WITH_CALLABLE: FunctionTeacher in kinds,
             case.WITH_OWN_CODE: bool(kinds & {FunctionTeacher, ModuleClassifier}),
             case.WITH_MODULE: any(
-                n.saved or (isinstance(n.found, nn.Module) and not (text and n.is_transformers))
-                for n in named
+                n.saved or (isinstance(n.found, nn.Module) and not (text and n.is_transformers)) for n in named
             ),
         }
         return {name for name, true in holds.items() if true}
@@ -171,7 +165,8 @@ class Scene:
         if isinstance(model, ModuleClassifier):
             declared = model is not self.model and self.options.teacher_output
             remedy = "Say --teacher-output probabilities, or remove its last layer."
-            count = model.dry_run(rows.inputs, None if declared else remedy)
+            with self._naming_gaps():
+                count = model.dry_run(rows.inputs, None if declared else remedy)
         elif isinstance(model, FunctionTeacher) and model.output == "labels":
             return self.options.labels or (self.model and self.model.classes) or self._classes_in_data()
         else:  # one row's answer shows it, and is kept
@@ -196,29 +191,34 @@ class Scene:
     @cached_property
     def teacher(self) -> Ensemble:
         classes = self.classes
-        return Ensemble(
-            [self._cached_teacher(i) for i in range(len(self.teachers))], classes, self.multi_label
-        )
+        return Ensemble([self._cached_teacher(i) for i in range(len(self.teachers))], classes, self.multi_label)
 
     def teacher_logits(self, rows: np.ndarray) -> np.ndarray:
-        return self.teacher.logits(self.rows.inputs.take(rows), self.rows.keys[rows])
+        with self._naming_gaps():
+            return self.teacher.logits(self.rows.inputs.take(rows), self.rows.keys[rows])
+
+    @contextmanager
+    def _naming_gaps(self) -> Iterator[None]:
+        try:
+            yield
+        except NotFiniteError as error:
+            inputs = self.rows.inputs
+            row = inputs.first_row_with(torch.isnan) if isinstance(inputs, Tensors) else None
+            remedy = "Check its weights." if row is None else f"{self.rows.place(row)} holds NaN. Fill it in."
+            raise TuteeError(f"{error} {remedy}") from None
 
     def count_truncated(self, models: Sequence[Predictor]) -> int:
         cut = np.flatnonzero(np.any([model.truncated(self.rows.inputs) for model in models], 0))
         if len(cut):
             first = self.rows.place(cut[0])
-            self.note(
-                f"Truncated {counted(len(cut), 'row')} to fit a model or --max-length; the first is {first}."
-            )
+            self.note(f"Truncated {counted(len(cut), 'row')} to fit a model or --max-length; the first is {first}.")
         return len(cut)
 
 
 def _known_columns(models: Sequence[Predictor]) -> tuple[list[Any] | None, dict[Any, bool]]:
     known = [model.columns() for model in models]
     # A scikit-learn model insists on its order of columns; Tutee's own go by name.
-    ordered = [
-        names for model, (names, _) in zip(models, known, strict=True) if isinstance(model, EstimatorTeacher)
-    ]
+    ordered = [names for model, (names, _) in zip(models, known, strict=True) if isinstance(model, EstimatorTeacher)]
     names = next((names for names in (*ordered, *(names for names, _ in known)) if names), None)
     return names, {name: is_number for _, numeric in known for name, is_number in numeric.items()}
 

@@ -42,9 +42,7 @@ def layers_to_keep(scene: Scene, options: TrainOptions) -> int:
         layers = cut.deepest(teacher.model, lambda model: model.num_parameters() <= budget)
         if layers is None:
             least = cut.cut(teacher.model, 1).num_parameters()
-            raise TuteeError(
-                f"One layer of the teacher has {least:,} parameters. Raise --student-parameters."
-            )
+            raise TuteeError(f"One layer of the teacher has {least:,} parameters. Raise --student-parameters.")
         return layers
     speedup, row = options.speedup or DEFAULT_SPEEDUP, scene.rows.inputs.typical()
 
@@ -54,7 +52,9 @@ def layers_to_keep(scene: Scene, options: TrainOptions) -> int:
 
     layers = cut.deepest(teacher.model, lambda model: measured(model) >= speedup)
     if layers is None:
-        reached = f"One layer of the teacher is {measured(cut.cut(teacher.model, 1)):.1f} times faster, not {speedup:g}."
+        reached = (
+            f"One layer of the teacher is {measured(cut.cut(teacher.model, 1)):.1f} times faster, not {speedup:g}."
+        )
         if options.speedup:
             raise TuteeError(f"{reached} Lower --speedup, or name a narrower model with --student.")
         scene.note(reached)
@@ -75,9 +75,7 @@ def new_student(scene: Scene, options: TrainOptions, training_rows: np.ndarray) 
             student = MLPClassifier(model, "MLP", scene.device)
         else:
             given = DEFAULT_TEXT_STUDENT if options.student is None else options.student
-            student = Named.of(given, "student").open(
-                options, scene.device, text, getattr(teacher, "tokenizer", None)
-            )
+            student = Named.of(given, "student").open(options, scene.device, text, getattr(teacher, "tokenizer", None))
         assert isinstance(student, Classifier)
         student.multi_label = scene.multi_label
         if isinstance(student, TextClassifier):

@@ -16,8 +16,9 @@ from tutee.losses import gradient_balance
 from tutee.metrics import predictions
 from tutee.options import WITH_CUT, StudyOptions
 from tutee.report import Study
+from tutee.report.terminal import ARMS
 from tutee.workflows import run_file
-from tutee.workflows.control import train_control
+from tutee.workflows.control import labelled_steps, train_control
 from tutee.workflows.lesson import Lesson
 from tutee.workflows.measure import FORMAT
 from tutee.workflows.output import Output
@@ -50,7 +51,8 @@ def study(
         _refuse_too_few_labels(plan, options)
         plan.settle({})
         lesson = plan.lesson()
-        weighing = choose_weight(lesson, plan.scene.classes)
+        weighing = choose_weight(lesson, plan.scene.classes, plan.given)
+        lesson = lesson.changed(**weighing["changes"])
         progress.say(weighing["reason"])
         runs = _Runs(plan, lesson, options.seeds or [options.seed + offset for offset in range(3)])
         arms = runs.arms(lesson, weighing["weight"])
@@ -90,21 +92,13 @@ def study(
 
 
 def _refuse_too_few_labels(plan: Plan, options: StudyOptions) -> None:
-    train, evaluation = (
-        int(plan.splitter.labelled[rows].sum()) for rows in (plan.split.train, plan.split.eval)
-    )
+    train, evaluation = (int(plan.splitter.labelled[rows].sum()) for rows in (plan.split.train, plan.split.eval))
     if not train or not evaluation:
-        raise TuteeError(
-            "A study needs labelled rows to train on and to score. Give them in --data and --eval-data."
-        )
+        raise TuteeError("A study needs labelled rows to train on and to score. Give them in --data and --eval-data.")
     if max(options.label_counts, default=0) > train:
-        raise TuteeError(
-            f"--label-counts asks for {max(options.label_counts):,} labels, and training has {train:,}."
-        )
+        raise TuteeError(f"--label-counts asks for {max(options.label_counts):,} labels, and training has {train:,}.")
     if not options.control:
-        raise TuteeError(
-            "--no-control does nothing in a study, where the control is the first arm. Leave it out."
-        )
+        raise TuteeError("--no-control does nothing in a study, where the control is the first arm. Leave it out.")
 
 
 class _Runs:
@@ -122,11 +116,7 @@ class _Runs:
         scores = []
         for seed, student in zip(self.seeds, self.students, strict=True):
             own = replace(lesson, student=student, options=lesson.options.replace(seed=seed))
-            trained = (
-                own.train(rows, weight, judge=own.judge(weight), label=label)
-                if weight
-                else train_control(own)
-            )
+            trained = own.train(rows, weight, judge=own.judge(weight), label=label) if weight else train_control(own)
             scores.append(self.score(own.logits(trained.model, self.rows)))
             progress.say(f"{label}, seed {seed}: {scores[-1]:.4f}")
         return _summary(np.array(scores))
@@ -134,12 +124,13 @@ class _Runs:
     def arms(self, lesson: Lesson, weight: float) -> dict[str, dict[str, Any]]:
         train = lesson.split.train
         rows = {"labelled": lesson.with_labels(train), "all": train}
-        rows |= {"mixtures": lesson.with_mixtures(train)} if len(lesson.parents) else {}
+        rows |= {"mixtures": lesson.transfer_rows} if lesson.options.mixtures else {}
         last = self.over_seeds(lesson, train, 0, "No teacher")
         arms, size = {"no_teacher": last}, 0
         for name, own in rows.items():
             if weight and len(own) > size:  # else it would repeat the arm before
-                last, size = self.over_seeds(lesson, own, weight, f"Teacher on {name} rows"), len(own)
+                sized = lesson.changed(steps=labelled_steps(lesson)) if name == "labelled" else lesson
+                last, size = self.over_seeds(sized, own, weight, ARMS[name].capitalize()), len(own)
             arms[name] = last
         return arms
 
@@ -150,12 +141,11 @@ def _sweeps(
     """Each point changes one thing in the last arm. Under `auto` the weight moves so that the pull stays."""
 
     def point(changed: Lesson, weight: float, label: str) -> dict[str, Any]:
-        rows = changed.with_mixtures(changed.split.train)
-        return {"teacher_weight": weight, **runs.over_seeds(changed, rows, weight, label)}
+        return {"teacher_weight": weight, **runs.over_seeds(changed, changed.transfer_rows, weight, label)}
 
     for name, values in (("temperature", options.temperatures), ("loss", options.losses)):
         for value in values:
-            changed = replace(lesson, options=lesson.options.replace(**{name: value}))
+            changed = lesson.changed(**{name: value})
             weight = weighing["weight"] if weighing["pull"] is None else weight_for(changed, weighing["pull"])
             shown = getattr(value, "__name__", value)
             yield name, shown, point(changed, weight, f"{name} {shown}")
@@ -164,8 +154,9 @@ def _sweeps(
     for count in options.label_counts:
         changed = _with_fewer_labels(lesson, count)
         control = runs.over_seeds(changed, changed.split.train, 0, f"{count} labels, no teacher")
-        weight = choose_weight(changed, runs.classes)["weight"]
-        yield "labels", count, {**point(changed, weight, f"{count} labels"), "no_teacher": control}
+        own = choose_weight(changed, runs.classes, options.model_fields_set)
+        changed = changed.changed(**own["changes"])
+        yield "labels", count, {**point(changed, own["weight"], f"{count} labels"), "no_teacher": control}
 
 
 def _with_fewer_labels(lesson: Lesson, count: int) -> Lesson:
@@ -186,8 +177,4 @@ def _summary(scores: np.ndarray) -> dict[str, Any]:
     """The mean over seeds, and its 95% t interval where there are several."""
     mean, count = float(scores.mean()), len(scores)
     half = float(stats.t.ppf(0.975, count - 1) * stats.sem(scores)) if count > 1 else None
-    return {
-        "mean": mean,
-        "interval": None if half is None else [mean - half, mean + half],
-        "scores": scores.tolist(),
-    }
+    return {"mean": mean, "interval": None if half is None else [mean - half, mean + half], "scores": scores.tolist()}

@@ -67,7 +67,8 @@ def train(file: str | os.PathLike[str] | None = None, /, **given: Any) -> Result
         if output:
             output.rehearse(plan.student.save, ["run.yaml", "README.md", *Report.FILES])
         lesson = plan.lesson()
-        weighing = earlier.get("weighing") or choose_weight(lesson, plan.scene.classes)
+        weighing = earlier.get("weighing") or choose_weight(lesson, plan.scene.classes, plan.given)
+        lesson = lesson.changed(**weighing["changes"])
         progress.say(weighing["reason"])
         resolved = lesson.options.replace(teacher_weight=weighing["weight"])
         recipe = run_file.plain(
@@ -89,11 +90,7 @@ def train(file: str | os.PathLike[str] | None = None, /, **given: Any) -> Result
         training_seconds = time.perf_counter() - loaded - plan.teacher_seconds
 
         report = _report(plan, lesson, trained, weighing)
-        seconds = {
-            "teacher": plan.teacher_seconds,
-            "train": training_seconds,
-            "total": time.perf_counter() - began,
-        }
+        seconds = {"teacher": plan.teacher_seconds, "train": training_seconds, "total": time.perf_counter() - began}
         report = Report.with_verdict({**report, "seconds": seconds})
         delivered = trained["student"].model
         if output:
@@ -101,15 +98,13 @@ def train(file: str | os.PathLike[str] | None = None, /, **given: Any) -> Result
     return Result(delivered.model, report, getattr(delivered, "tokenizer", None), delivered)
 
 
-def _teach(
-    lesson: Lesson, weight: float, output: Output | None, recipe: dict[str, Any]
-) -> dict[str, Trained]:
+def _teach(lesson: Lesson, weight: float, output: Output | None, recipe: dict[str, Any]) -> dict[str, Trained]:
     """The trained models by role. `student` is the one to deliver."""
     work = output.work if output else None
     if weight == 0:
         control = train_control(lesson, work)
         return {"student": control, "control": control}
-    rows = lesson.with_mixtures(lesson.split.train)
+    rows = lesson.transfer_rows
     student = lesson.train(rows, weight, judge=lesson.judge(weight), checkpoint=work and work / "student.pt")
     if not lesson.options.control or not len(lesson.with_labels(rows)):
         return {"student": student}
@@ -124,9 +119,7 @@ def _teach(
     return {"student": student, "control": control}
 
 
-def _report(
-    plan: Plan, lesson: Lesson, trained: dict[str, Trained], weighing: dict[str, Any]
-) -> dict[str, Any]:
+def _report(plan: Plan, lesson: Lesson, trained: dict[str, Trained], weighing: dict[str, Any]) -> dict[str, Any]:
     scene, split, options = plan.scene, lesson.split, lesson.options
     models = {role: own.model for role, own in trained.items()}
     logits = {"teacher": lesson.teacher_logits[split.eval]}
@@ -167,7 +160,7 @@ def _report(
             **report["rows"],
             "truncated": plan.truncated,
             "overlapping": split.overlapping,
-            "mixtures": len(lesson.parents),
+            "mixtures": (options.mixtures or 0) if weighing["weight"] else 0,
         },
         "held_out": options.eval_data is None,
         "teacher_rows_computed": plan.rows_computed,

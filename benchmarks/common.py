@@ -1,0 +1,24 @@
+"""What the benchmarks share."""
+
+import argparse
+from pathlib import Path
+
+import pandas as pd
+
+SST2_TEACHER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+SST2_STUDENT = "sentence-transformers/all-MiniLM-L6-v2"
+
+
+def parser(description, files):
+    arguments = argparse.ArgumentParser(description=description)
+    arguments.add_argument("--data", type=Path, required=True, help=f"The folder with {files}.")
+    return arguments
+
+
+def read_csv(path):
+    return pd.read_csv(path, keep_default_na=False)
+
+
+def print_table(header, rows):
+    for row in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)
