@@ -53,3 +53,7 @@ def test_a_users_metric_gets_the_same_interval():
 def test_calibration_error_is_the_gap_between_confidence_and_accuracy():
     logits = np.log(np.tile([0.95, 0.05], (100, 1)))
     assert metrics.calibration(np.repeat([0, 1], [70, 30]), logits)["error"] == pytest.approx(0.25)
+
+
+def test_a_difference_on_three_rows_is_never_clear():
+    assert not Metric("accuracy", 2).difference(np.zeros(3, int), np.zeros(3, int), np.ones(3, int))["clear"]

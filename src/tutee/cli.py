@@ -25,18 +25,13 @@ def _takes(model: type[options.Options]) -> Callable[[Callable[..., None]], Call
         for name in reversed(names):
             field = model.model_fields[name]
             is_switch = field.annotation in (bool, bool | None)
-            usual = (
-                ""
-                if field.is_required() or is_switch or field.default in (None, "auto", [])
-                else f" Default: {field.default}."
-            )
             command = click.option(
                 f"{flag(name)}/--no-{flag(name)[2:]}" if is_switch else flag(name),
                 name,
                 default=None,
                 multiple=name in REPEATABLE and field.annotation is Any,
                 metavar=None if is_switch else name.rpartition("_")[2].upper(),
-                help=f"{field.description}{usual}",
+                help=model.help(name),
             )(command)
         return command
 

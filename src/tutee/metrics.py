@@ -8,6 +8,8 @@ import numpy as np
 from scipy import sparse, special
 
 RESAMPLES, CUSTOM_RESAMPLES = 2000, 200
+MIN_DIFFERING = 6
+"""Fewer rows than this can all favour one model by luck (sign test, 5%), whatever their resamples say."""
 SKEW = 0.15
 
 
@@ -96,6 +98,8 @@ class Metric:
     def difference(self, truth: np.ndarray, first: np.ndarray, second: np.ndarray) -> dict[str, Any]:
         """The first model's score less the second's, with its 95% interval over the same resampled rows."""
         interval = _middle([a - b for a, b in self._resampled(truth, first, second)])
+        if np.count_nonzero(~correct(first, second)) < MIN_DIFFERING:
+            interval = [min(interval[0], 0.0), max(interval[1], 0.0)]
         value = self(truth, first) - self(truth, second)
         return {"value": value, "interval": interval, "clear": bool(interval[0] > 0 or interval[1] < 0)}
 

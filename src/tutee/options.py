@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
@@ -90,6 +90,19 @@ class Options(BaseModel):
         extra = cls.model_fields[name].json_schema_extra
         assert isinstance(extra, dict)
         return extra[trait]
+
+    @classmethod
+    def help(cls, name: str) -> str:
+        """The option's text, with its choices and its default where the text does not give them."""
+        field = cls.model_fields[name]
+        kinds = [kind for kind in (field.annotation, *get_args(field.annotation)) if get_origin(kind) is Literal]
+        choices = [choice for kind in kinds for choice in get_args(kind)]
+        text = f"{field.description}"
+        if not all(choice in text for choice in choices):
+            text += f" One of {listed(choices)}."
+        if not field.is_required() and field.default is not False and field.default not in (None, []):
+            text += f" Default: {'on' if field.default is True else field.default}."
+        return text
 
     def applicable(self, cases: set[str]) -> list[str]:
         return [name for name in type(self).model_fields if self.trait(name, "only") in {None, *cases}]
@@ -214,7 +227,7 @@ class TrainOptions(ScoringOptions):
         option(None, "balanced, or weights by name: spam=5,ham=1.")
     )
     mixtures: Annotated[int, Field(ge=0)] | None = option(
-        None, "Extra rows, each mixed from two and labelled by the teacher. Default: by the data."
+        None, "Extra rows, each mixed from two and labelled by the teacher. Default: some, unless a length is given."
     )
     control: bool = option(True, "Also train the student without the teacher, where there are labels.")
     epochs: Positive | None = option(None, "Passes over the training rows. Default: by their number.")

@@ -71,7 +71,7 @@ SAME = {
 def test_every_spelling_gives_the_same_rows(name):
     rows = rows_of(SAME[name], name)
     assert rows.inputs.native() == TEXTS
-    assert rows.labels(CLASSES, False).tolist() == IDS
+    assert rows.labels(CLASSES).tolist() == IDS
 
 
 @settings(max_examples=150, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
@@ -139,7 +139,7 @@ def test_pairs_are_found_by_their_usual_names():
 )
 def test_a_bad_file_gets_its_cause(name, content, message):
     with pytest.raises(TuteeError, match=message):
-        rows_of(content, name).labels(CLASSES, False)
+        rows_of(content, name).labels(CLASSES)
 
 
 @pytest.mark.parametrize(
@@ -163,10 +163,15 @@ def test_a_table_gets_numbers_gaps_and_codes(content):
     [
         ('size,label\n12,1\n"1,234",0\n', "line 3: '1,234' in the column size may be thousands or a decimal"),
         ("size,label\n$12,1\n$13.50,0\n", "line 2: '\\$12' in the column size is not a plain number"),
-        ("size,label\n" + "1,1\n" * 20 + "l2,0\n", "line 22: 'l2'"),
+        ("size,label\n" + "1.5,1\n" * 2 + "#DIV/0!,0\n", "line 4: '#DIV/0!'"),
         ("1.5,3.1,0\n2.5,1.0,1\n", "has no header"),
     ],
 )
 def test_an_unclear_number_is_refused(content, message):
     with pytest.raises(TuteeError, match=message):
         rows_of(content, text=False)
+
+
+def test_words_among_a_few_whole_numbers_are_categories():
+    content = "children,label\n" + "0,1\n1,1\n2,0\n" * 10 + "3+,0\n"
+    assert set(rows_of(content, text=False).inputs.frame["children"]) == {"0", "1", "2", "3+"}

@@ -64,9 +64,7 @@ def test_a_refitted_equal_estimator_is_recognised():
 def test_a_callable_is_cached_across_runs_only_under_an_id(teacher, ids, expected):
     asked, totals = [], []
     for teacher_id in ids:
-        computed(
-            lambda x: asked.append(len(x)) or teacher(x), teacher_output="logits", teacher_id=teacher_id, mixtures=None
-        )
+        computed(lambda x: asked.append(len(x)) or teacher(x), teacher_output="logits", teacher_id=teacher_id)
         totals.append(sum(asked))
     assert totals == expected
 
@@ -125,3 +123,10 @@ def test_clearing_spares_paid_answers_and_others_files(teacher):
     assert [entry["paid"] for entry in tutee.list_cache()] == [True]
     tutee.clear_cache(paid=True)
     assert [path.name for path in Path("cache").rglob("*") if path.is_file()] == ["notes.txt"] * 2
+
+
+def test_a_constant_in_a_closure_is_part_of_the_teacher(teacher):
+    def clipping(limit):
+        return lambda rows: torch.stack(rows).clamp(max=limit)
+
+    assert [computed(teacher, student=mlp(), collate=clipping(limit)) for limit in (99, 98, 99)] == [200, 200, 0]

@@ -121,3 +121,12 @@ def test_the_study_splits_the_gain_on_one_teacher_pass(teacher):
         "labels": 1,
     }
     assert "From unlabelled data" in str(study)
+
+
+@pytest.mark.parametrize("classes", [1, 2])
+def test_labels_of_only_some_classes_do_not_discredit_the_teacher(teacher, classes):
+    x, y = blobs(700, spread=1.3)
+    rows = (y < classes).nonzero().flatten()[:60]
+    result = distill(teacher, data=(x[rows], y[rows]), unlabelled=x[300:], control=False, steps=300)
+    assert result.report["teacher_weight"] > 0.5
+    assert "classes that have no label" in str(result.report)

@@ -84,6 +84,8 @@ def test_the_student_is_safe_before_the_control_and_only_the_same_run_resumes(te
     for options, message in others:
         with pytest.raises(TuteeError, match=f"unfinished run with {message}"):
             distill(teacher, control=True, **options)
+    with pytest.raises(TuteeError, match="another loss or metric"):
+        distill(teacher, control=True, loss=lambda student, teacher: student.sum(1))
     with pytest.raises(TuteeError, match="another teacher"):
         distill(mlp(), control=True)
     resumed = tutee.train("out/run.yaml", teacher=teacher, student=mlp(), data=(X, Y), micro_batch_size=1000)

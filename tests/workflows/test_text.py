@@ -114,7 +114,16 @@ def test_multi_label_with_a_column_for_each_class(text_student):
     teacher = save_text_model("tags", "bert", classes=("praise", "plot"), problem_type="multi_label_classification")
     rows = TRAIN[["text"]].assign(praise=(TRAIN.label == "positive") * 1, plot=TRAIN.text.str.contains("plot") * 1)
     rows.to_csv("tags.csv", index=False)
-    result = distill(teacher, text_student, data="tags.csv", eval_data=None, steps=250, validation_share=0, out="out")
+    result = distill(
+        teacher,
+        text_student,
+        data="tags.csv",
+        eval_data=None,
+        steps=400,
+        learning_rate=5e-3,
+        validation_share=0,
+        out="out",
+    )
     assert result.report["teacher_check"]["finding"] == "chance"
     assert score(result) > result.report["baseline"] + 0.3
     assert tutee.predict("out", ["the plot was very good"])[0]["label"] == ["praise", "plot"]

@@ -14,7 +14,7 @@ from helpers import QUICK, TwoInputs, blobs, customer_forest, customers, mlp, sa
 from safetensors.torch import load_file
 from sklearn.linear_model import LogisticRegression
 from sklearn.multiclass import OneVsRestClassifier
-from sklearn.svm import LinearSVC
+from sklearn.svm import SVC, LinearSVC
 from torch import nn
 
 import tutee
@@ -243,8 +243,9 @@ def test_every_loss_teaches(teacher, loss):
         ({"loss": "forward_kl"}, "Did you mean forward-kl"),
         ({"loss": lambda one: one}, "--loss must turn"),
         ({"metric": "f1-macro"}, "There is no metric"),
+        ({"metric": lambda one: 0}, "--metric must turn"),
         ({"student": mlp(outputs=3)}, "3 outputs, and the teacher has 4"),
-        ({"student": nn.Linear(5, 4)}, "cannot read these rows"),
+        ({"student": nn.Linear(5, 4)}, r"cannot read torch.float32 of shape \(16, 8\)"),
         ({"data": (X, Y[:10])}, "300 rows and 10 labels"),
         ({"data": (X, Y + 1)}, "Class ids run from 0 to 3"),
         ({"data": (X.index_fill(0, torch.tensor([40]), torch.nan), Y)}, "data, row 40 holds NaN"),
@@ -266,3 +267,26 @@ def test_a_mistake_is_named_and_leaves_no_folder(teacher, options, message):
 def test_a_pickle_is_not_opened():
     with pytest.raises(TuteeError, match="is a pickle"):
         distill("model.joblib")
+
+
+def test_it_trains_inside_a_callers_inference_mode(teacher):
+    with torch.inference_mode():
+        assert score(distill(teacher)) > 0.95
+
+
+def test_batch_norm_never_gets_a_pass_of_one_row(teacher):
+    student = nn.Sequential(nn.BatchNorm1d(8), nn.Linear(8, 4))
+    assert score(distill(teacher, student, batch_size=17, micro_batch_size=8)) > 0.9
+
+
+def test_a_result_can_teach_and_keeps_its_class_names(teacher):
+    first = distill(teacher, mlp(), labels=NAMES)
+    assert distill(first).report["classes"] == NAMES.tolist()
+    with pytest.raises(TuteeError, match="cannot read"):
+        tutee.predict(first, X[:, :5])
+
+
+def test_margins_between_pairs_are_not_taken_for_logits():
+    x, y = blobs(200, classes=3)
+    svm = SVC(decision_function_shape="ovo").fit(x, y)
+    assert score(distill(svm, data=(x, y), eval_data=None, steps=1), "teacher") > 0.95

@@ -13,8 +13,9 @@ GAPS = ("", "na", "n/a", "nan", "null", "none", "?", "-", "#n/a")
 POINT = r"[+-]?(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?"
 COMMA = r"[+-]?\d+(?:,\d+)?(?:e[+-]?\d+)?"
 THOUSANDS = r"[+-]?[1-9]\d{0,2}(?:[,.]\d{3})"
-DRESSED = "[(+−$€£ -]*[0-9][0-9,.'’ \u00a0\u202f]*[%$€£) \u00a0-]*"
+DRESSED = r"[(+$€£ -]*\d[\d,.'’ ]*[%$€£) -]*"
 VERSION = r"\d+\.\d{1,2}(?:\.\d+)+"
+MAX_CODES = 12
 CODE = r"0\d+"
 
 
@@ -41,7 +42,7 @@ def _typed(cells: pd.Series, place: Callable[[int], str], numeric: bool | None) 
     `NA` and its like are gaps among numbers and plain text among words. Codes such as `007` are text.
     """
     texts = cells.astype(object).where(cells.notna(), "").astype(str).astype("string[pyarrow]").str.strip()
-    lower = texts.str.lower()
+    lower = texts.str.normalize("NFKC").str.lower().str.replace("−", "-")
     filled = lower[~lower.isin(GAPS)]
 
     def matching(pattern: str) -> pd.Series:
@@ -63,7 +64,9 @@ def _typed(cells: pd.Series, place: Callable[[int], str], numeric: bool | None) 
             raise refuse(~plain, "may be thousands or a decimal. Write it with a decimal point and no commas.")
         filled = filled.str.replace(",", ".")
     elif not plain.all():
-        if numeric or plain.mean() > 0.9 or (matching(DRESSED) & ~matching(VERSION)).all():
+        # Words among a few whole numbers are categories, as in 1, 2, 3+. Among measurements they are slips.
+        measured = filled[plain].nunique() > MAX_CODES or filled[plain].str.contains(".", regex=False).any()
+        if numeric or (measured and plain.mean() > 0.5) or (matching(DRESSED) & ~matching(VERSION)).all():
             raise refuse(~plain, "is not a plain number. Write it as 1234.5, or leave the cell empty.")
         return as_text
     numbers = filled.astype("float64").reindex(texts.index)

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -21,7 +22,7 @@ Record = tuple[int, list[str]]
 
 def plain_name(name: object) -> str:
     """A name without the differences that people do not mean: case, outer spaces, and space or - for _."""
-    return re.sub(r"[\s_-]+", "_", str(name).strip().casefold())
+    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", str(name)).strip().casefold())
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ def _records(text: str, name: str, separator: str, first_line: int = 0, **dialec
     try:
         for cells in reader:
             cells = [cell.strip() for cell in cells]
-            if any(cells):
+            if any(cells) and cells != ["```"]:  # the end of a block pasted from a chat
                 yield start, cells
             start = first_line + reader.line_num + 1
     except csv.Error as error:

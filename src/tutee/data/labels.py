@@ -12,6 +12,7 @@ from tutee.data.delimited import plain_name
 from tutee.errors import TuteeError, listed, nearest, shorten
 
 NO_LABEL = -1
+FLAGS = {"0": 0, "1": 1, "false": 0, "true": 1}
 
 
 def labelled(labels: np.ndarray) -> np.ndarray:
@@ -60,7 +61,7 @@ class ClassIndex:
         if self.takes_ids:
             self._loose |= {str(index): index for index in range(len(classes))}
         if len(classes) == 2 and unnamed(classes):
-            self._loose |= {"false": 0, "true": 1}
+            self._loose |= FLAGS
 
     def find(self, label: Any) -> int | None:
         """A class's id, NO_LABEL for an empty label or -1, and None for a label that is no class."""
@@ -101,20 +102,20 @@ class ClassIndex:
         if not isinstance(label, dict):
             if len(label) <= 1:
                 return next(iter(label), None)
-            if len(label) == len(self.classes) and sorted(map(canonical, label)) == [*"0" * (len(label) - 1), "1"]:
-                return self.classes[int(np.argmax(label))]
+            flags = [FLAGS.get(canonical(part), NO_LABEL) for part in label]
+            if sorted(flags) == [0] * (len(self.classes) - 1) + [1]:
+                return self.classes[flags.index(1)]
         raise TuteeError(f"{place} has several labels, {shorten(str(label))}. If that is meant, add --multi-label.")
 
     def several(self, labels: Sequence[Any], place: Callable[[int], str]) -> np.ndarray:
         """Each row is a list of classes, a text such as `a;b`, or a 0 or 1 for every class."""
         rows = [self._parts(label) for label in labels]
         given = [parts for parts in rows if parts is not None]
-        flags = {"0": 0, "1": 1, "false": 0, "true": 1}
-        are_flags = all(len(p) == len(self.classes) and all(canonical(x) in flags for x in p) for p in given)
+        are_flags = all(len(p) == len(self.classes) and all(canonical(x) in FLAGS for x in p) for p in given)
         matrix = np.full((len(rows), len(self.classes)), NO_LABEL, np.int64)
         for row, parts in enumerate(rows):
             if parts is not None and are_flags:
-                matrix[row] = [flags[canonical(part)] for part in parts]
+                matrix[row] = [FLAGS[canonical(part)] for part in parts]
             elif parts is not None:
                 ids = [self.require(part, place(row)) for part in parts]
                 if len(set(ids)) < len(ids) or NO_LABEL in ids:

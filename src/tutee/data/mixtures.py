@@ -11,18 +11,23 @@ from torch import Tensor
 from tutee.data.inputs import Inputs, Table, Tensors, Texts
 from tutee.errors import TuteeError
 
-MAX_MIXTURES, PER_ROW, MAX_VALUES = 30_000, 30, 1 << 25
+# Mixtures for each real row, and the number of rows with them beyond which they add little.
+PER_ROW, ENOUGH_ROWS = 30, 30_000
+PER_TEXT, ENOUGH_TEXTS = 4, 130_000
+MAX_VALUES = 1 << 25
 
 
 def usual_count(inputs: Inputs, training_rows: int) -> int:
-    """How many mixtures help: some for vectors of real numbers and for tables, while real rows are few."""
+    """Some where they are measured to help: for single texts, tables and vectors of real numbers."""
+    if isinstance(inputs, Texts) and inputs.values.shape[1] == 1:
+        return max(0, min(PER_TEXT * training_rows, ENOUGH_TEXTS - training_rows))
     if isinstance(inputs, Table):
         width = inputs.frame.shape[1]
     elif isinstance(inputs, Tensors) and all(t.is_floating_point() and t.ndim == 2 for t in inputs.values.values()):
         width = sum(tensor.shape[1] for tensor in inputs.values.values())
     else:
         return 0
-    return max(0, min(PER_ROW * training_rows, MAX_MIXTURES - training_rows, MAX_VALUES // width))
+    return max(0, min(PER_ROW * training_rows, ENOUGH_ROWS - training_rows, MAX_VALUES // width))
 
 
 def mix(inputs: Inputs, keys: np.ndarray, rows: np.ndarray, count: int) -> Inputs:

@@ -33,8 +33,8 @@ class Source:
     lines: Sequence[int] | None = None
     untyped: bool = False
     """Every cell is text, so numbers are still to be recognised."""
-    label_names: dict[str, list[str]] = field(default_factory=dict)
-    """For columns of class ids, the names that their data set gives them."""
+    label_names: dict[Any, list[str]] = field(default_factory=dict)
+    """For each column of class ids (None for `labels`), the names that their data set gives them."""
     notes: list[str] = field(default_factory=list)
 
     def place(self, row: int) -> str:
@@ -58,7 +58,10 @@ class Reader:
             source = self._file(Path(given).expanduser())
         elif isinstance(given, tuple) and len(given) == 2 and not isinstance(given[0], str):
             source = self._object(given[0], option)
-            source.labels = None if given[1] is None else _label_list(given[1])
+            if isinstance(given[1], pd.DataFrame) and given[1].shape[1] > 1:
+                source.labels, source.label_names[None] = _flagged(given[1], option), list(map(str, given[1].columns))
+            elif given[1] is not None:
+                source.labels = _label_list(given[1])
         else:
             source = self._object(given, option)
         if not len(source.content):
@@ -211,6 +214,14 @@ def _label_list(labels: Any) -> list[Any]:
     if hasattr(labels, "tolist"):
         return labels.tolist()
     return [label.tolist() if hasattr(label, "tolist") else label for label in labels]
+
+
+def _flagged(flags: pd.DataFrame, name: str) -> list[Any]:
+    """A column of 0s and 1s for each class, as each row's list of column numbers."""
+    if not (flags.isin([0, 1, True, False]) | flags.isna()).all(axis=None):
+        raise TuteeError(f"The labels of {name} have several columns, so each must hold 0 or 1 for one class.")
+    rows = flags.to_numpy(float, na_value=np.nan)
+    return [None if np.isnan(row).all() else np.flatnonzero(row == 1).tolist() for row in rows]
 
 
 def _by_column(rows: list[Mapping[Any, Any]]) -> dict[Any, list[Any]]:

@@ -10,9 +10,9 @@ import pandas as pd
 import torch
 
 from tutee.data.cells import is_numeric, typed_table
-from tutee.data.columns import LABEL_NAMES, TEXT_LABEL_NAMES, Columns
+from tutee.data.columns import LABEL_NAMES, PAIR_NAMES, TEXT_LABEL_NAMES, Columns
 from tutee.data.inputs import Inputs, Table, Tensors, Texts
-from tutee.data.labels import NO_LABEL, ClassIndex, canonical, unnamed
+from tutee.data.labels import NO_LABEL, ClassIndex, canonical, same_classes, unnamed
 from tutee.data.read import Source
 from tutee.errors import TuteeError, counted, listed
 
@@ -31,6 +31,7 @@ class Wanted:
     classes: Sequence[str] = ()
     numeric: Mapping[Any, bool] = field(default_factory=dict)
     """Columns that a model is known to read as numbers, or as text."""
+    multi_label: bool = False
     keep_empty: bool = False
 
 
@@ -87,19 +88,34 @@ class Rows:
         group = columns.find(wanted.group_column) if wanted.group_column else None
         if wanted.text:
             chosen = columns.texts(wanted.text_columns)
+            if list(frame.columns) == list(PAIR_NAMES[0]) and self._holds_classes(frame[chosen[-1]]):
+                chosen = chosen[:1]  # a list of (text, label)
             label = self._label_column(role, source, columns, [*chosen, group])
             texts, kept = self._texts(source, frame[chosen])
             return _Part(role, source, texts, kept, chosen, label)
         if source.untyped and _looks_like_data(frame.columns):
             raise TuteeError(f"{source.name} has no header: its first row is numbers. Add a row of column names.")
         names = first or wanted.feature_columns
-        known = columns.features(names, ()) if names else []
-        label = self._label_column(role, source, columns, [*known, group])
-        chosen = known or columns.features(None, (label, group))
+        chosen = columns.features(names, ()) if names else []
+        label = self._label_column(role, source, columns, [*chosen, group])
+        if not names:
+            answers = [*self._flag_columns(columns, wanted.classes), *_repeating(frame, source.labels)]
+            names = chosen = columns.features(None, [label, group, *answers])
+            self.notes.append(f"The features are: {listed(chosen, 30)}. --feature-columns chooses others.")
         if label in chosen:
             raise TuteeError(f"The column {label} of {source.name} cannot be both the label and a feature.")
-        table = Table(frame[chosen].set_axis(list(names or chosen), axis=1))
-        return _Part(role, source, table, np.arange(len(frame)), list(table.frame.columns), label)
+        # A saved model knows the column 0 as "0", and a teacher is to get it as the user has it.
+        spelled = first or [own if str(own) == name else name for own, name in zip(chosen, names, strict=True)]
+        table = Table(frame[chosen].set_axis(spelled, axis=1))
+        return _Part(role, source, table, np.arange(len(frame)), spelled, label)
+
+    def _holds_classes(self, cells: pd.Series) -> bool:
+        return {""} != _values(cells) <= {"", *map(canonical, self.wanted.classes)}
+
+    def _flag_columns(self, columns: Columns, classes: Sequence[str]) -> list[Any]:
+        """For multi-label data, a column of 0s and 1s named after each class, if there is one for each."""
+        found = [columns.find(name) for name in classes if self.wanted.multi_label]
+        return [] if None in found or (unnamed(classes) and not self.wanted.text) else found
 
     def _label_column(self, role: str, source: Source, columns: Columns, taken: list[Any]) -> Any:
         wanted = self.wanted
@@ -117,10 +133,9 @@ class Rows:
         others = [
             name for name in columns.frame.columns.drop_duplicates(keep=False) if name not in taken and name != ""
         ]
-        names = {canonical(name) for name in wanted.classes}
-        if any(name.isdigit() for name in names) and (wanted.text or not wanted.feature_columns):
+        if any(canonical(name).isdigit() for name in wanted.classes) and (wanted.text or not wanted.feature_columns):
             return None
-        found = [name for name in others if {""} != _values(columns.frame[name]) <= {"", *names}]
+        found = [name for name in others if self._holds_classes(columns.frame[name])]
         if len(found) > 1 and role != "unlabelled":
             raise TuteeError(f"{source.name} has classes in {listed(found)}. Choose with --label-column {found[0]}.")
         self.notes += [f"{source.name}: took the column {name} as the label." for name in found]
@@ -169,28 +184,28 @@ class Rows:
 
     def written_labels(self) -> list[Any]:
         """Every row's label as the user wrote it."""
-        return [label for part in self._parts for label in self._written(part, (), False)]
+        return [label for part in self._parts for label in self._written(part, ())]
 
-    def _written(self, part: _Part, classes: Sequence[str], multi_label: bool) -> list[Any]:
+    def _written(self, part: _Part, classes: Sequence[str]) -> list[Any]:
         source, frame = part.source, part.source.content
         labels = source.labels if part.role != "unlabelled" else None
         if labels is None and part.role != "unlabelled" and isinstance(frame, pd.DataFrame):
-            flags = [Columns(frame, source.name).find(name) for name in classes if multi_label]
+            flags = self._flag_columns(Columns(frame, source.name), classes)
             if part.label_column is not None:
                 labels = frame[part.label_column].tolist()
-            elif flags and None not in flags:  # a column of 0s and 1s for each class
+            elif flags:
                 labels = frame[flags].to_numpy(object).tolist()
         if labels is None:
             return [None] * len(part.kept)
         names = source.label_names.get(part.label_column)
-        if names and classes and not unnamed(names) and not unnamed(classes):
+        if names and (not classes or same_classes(names, classes) or not (unnamed(names) or unnamed(classes))):
             labels = [_named(label, names) for label in labels]
         return [labels[row] for row in part.kept]
 
-    def labels(self, classes: Sequence[str], multi_label: bool) -> np.ndarray:
-        written = [label for part in self._parts for label in self._written(part, classes, multi_label)]
+    def labels(self, classes: Sequence[str]) -> np.ndarray:
+        written = [label for part in self._parts for label in self._written(part, classes)]
         index = ClassIndex(classes)
-        return index.several(written, self.place) if multi_label else index.single(written, self.place)
+        return index.several(written, self.place) if self.wanted.multi_label else index.single(written, self.place)
 
     @cached_property
     def groups(self) -> np.ndarray | None:
@@ -215,6 +230,14 @@ def _named(label: Any, names: list[str]) -> Any:
     if isinstance(label, list):
         return [_named(part, names) for part in label]
     return names[int(label)] if canonical(label) not in ("", str(NO_LABEL)) else None
+
+
+def _repeating(frame: pd.DataFrame, labels: list[Any] | None) -> list[Any]:
+    """The columns that repeat labels which were given apart."""
+    if labels is None:
+        return []
+    names = {name for group in LABEL_NAMES for name in group[:2]}
+    return [name for name, cells in frame.items() if canonical(name) in names or cells.tolist() == labels]
 
 
 def _values(cells: pd.Series) -> set[str]:

@@ -1,5 +1,7 @@
 """A model's identity, from all that can be seen to shape its output."""
 
+import inspect
+from functools import partial
 from types import CodeType
 from typing import Any
 
@@ -27,8 +29,10 @@ def _describe(value: Any) -> Any:
         ]
     if isinstance(value, CodeType):
         return [value.co_code, value.co_names, [_describe(constant) for constant in value.co_consts]]
-    if hasattr(value, "__code__"):
-        return _describe(value.__code__)
+    if isinstance(value, partial):
+        return _describe([value.func, value.args, value.keywords])
+    if inspect.isfunction(value) or inspect.ismethod(value):
+        return _function(value, set())
     if isinstance(value, list | tuple):
         return [_describe(part) for part in value]
     if isinstance(value, dict):
@@ -36,6 +40,20 @@ def _describe(value: Any) -> Any:
     if value is None or isinstance(value, Tensor | np.ndarray | np.generic | str | bytes | int | float):
         return value
     return type(value).__name__
+
+
+def _function(function: Any, seen: set[CodeType]) -> Any:
+    """Its code, and the constants and neighbouring functions that it reads.
+
+    Lists and dicts are left to the cache's spot check, since a function may well keep a tally in one.
+    """
+    seen.add(code := function.__code__)
+    scope = inspect.getclosurevars(function)
+    read = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    read += [value for names in (scope.nonlocals, scope.globals) for _, value in sorted(names.items())]
+    helpers = (f for f in read if inspect.isfunction(f) and f.__module__ == function.__module__)
+    constants = [value for value in read if isinstance(value, Tensor | np.ndarray | tuple | str | int | float)]
+    return [_describe([code, constants]), [_function(f, seen) for f in helpers if f.__code__ not in seen]]
 
 
 def _settings(module: nn.Module) -> dict[str, Any]:

@@ -66,6 +66,13 @@ class Arithmetic:
 
 
 @contextmanager
+def learning() -> Iterator[None]:
+    """Gradients on, also inside a caller's `no_grad` or `inference_mode`."""
+    with torch.inference_mode(False), torch.enable_grad():
+        yield
+
+
+@contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seed torch for a block, and leave the caller's random state as it was."""
     with torch.random.fork_rng(range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)):

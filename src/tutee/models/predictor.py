@@ -27,6 +27,8 @@ class Predictor(ABC):
     """The fingerprint covers all that the output depends on."""
     call_ms: float | None = None
     """For a paid model: the time of the one-row calls that it was given anyway."""
+    named_outputs: list[str] | None = None
+    """For a paid model: the names that it gave its scores, which the cache keeps for later runs."""
 
     @abstractmethod
     def chunks(self, inputs: Inputs, precision: str = "fp32") -> Iterator[Chunk]: ...

@@ -15,6 +15,7 @@ def verdict(report: Figures) -> list[str]:
         _against_guessing,
         _teacher_check,
         _hand_over,
+        _truncated,
         _few_rows,
     )
     return [sentence for part in parts if (sentence := part(report))]
@@ -115,6 +116,13 @@ def _hand_over(report: Figures) -> str:
     return (
         f"Send the {pair['share']:.{0 if pair['share'] >= 0.01 else 1}%} least confident rows to the teacher "
         f"and the pair's {metric} is {score(pair['score'], metric)}."
+    )
+
+
+def _truncated(report: Figures) -> str:
+    rows = counted(report["teacher_truncated"], "evaluation row")
+    return f"--max-length cut {rows} for the teacher too, which may do better on whole rows." * bool(
+        report["teacher_truncated"]
     )
 
 

@@ -40,7 +40,7 @@ class MLP(nn.Module):
     def __init__(
         self,
         classes: list[str],
-        numbers: list[str] | int,
+        columns: list[str] | int,
         categories: dict[str, list[str]],
         bins: int,
         gaps: bool,
@@ -48,10 +48,11 @@ class MLP(nn.Module):
         multi_label: bool,
     ) -> None:
         super().__init__()
-        self.classes, self.numbers, self.categories = classes, numbers, categories
+        self.classes, self.columns, self.categories = classes, columns, categories
+        self.numbers = [] if isinstance(columns, int) else [name for name in columns if name not in categories]
         self.bins, self.gaps, self.hidden, self.multi_label = bins, gaps, hidden, multi_label
         self.codes = {name: {value: i for i, value in enumerate(known, 1)} for name, known in categories.items()}
-        count = numbers if isinstance(numbers, int) else len(numbers)
+        count = columns if isinstance(columns, int) else len(self.numbers)
         slots = np.cumsum([0, *(len(known) + 1 for known in categories.values())])
         self.slots = int(slots[-1])
         self.register_buffer("starts", torch.zeros(count, bins))
@@ -63,7 +64,7 @@ class MLP(nn.Module):
         self.layers = nn.Sequential(*body, nn.Linear(sizes[-1], len(classes)))
 
     def settings(self) -> dict[str, Any]:
-        names = ("classes", "numbers", "categories", "bins", "gaps", "hidden", "multi_label")
+        names = ("classes", "columns", "categories", "bins", "gaps", "hidden", "multi_label")
         return {name: getattr(self, name) for name in names}
 
     @classmethod
@@ -74,7 +75,7 @@ class MLP(nn.Module):
 
     def prepare(self, rows: Any) -> Tensor:
         """A DataFrame or an array as the input of `forward`. An unknown category has the code 0."""
-        if isinstance(self.numbers, int) or not hasattr(rows, "columns"):
+        if isinstance(self.columns, int) or not hasattr(rows, "columns"):
             return torch.tensor(np.asarray(rows, np.float32)).reshape(len(rows), -1)
         place = {str(name): index for index, name in enumerate(rows.columns)}
         cells = rows.to_numpy(object, na_value=np.nan)

@@ -43,8 +43,8 @@ class Slices:
 
     def batches(self, rows: np.ndarray, max_rows: int | None, training: bool) -> Iterator[tuple[np.ndarray, Any]]:
         size = max_rows or (len(rows) if training else self.rows_per_pass)
-        for start in range(0, len(rows), size):
-            positions = np.arange(start, min(start + size, len(rows)))
+        # Passes of like size, so that none is a single row, which BatchNorm cannot train on.
+        for positions in np.array_split(np.arange(len(rows)), -(-len(rows) // size)):
             yield positions, self.take(rows[positions])
 
     @classmethod
@@ -85,10 +85,14 @@ class ModuleClassifier(Classifier):
         return Slices(lambda rows: send_to_device(collate([items[row] for row in rows]), device), COLLATED_ROWS)
 
     def forward(self, batch: Any) -> Tensor:
-        if isinstance(batch, Mapping):
-            output = self.model(**batch)
-        else:
-            output = self.model(*batch) if isinstance(batch, tuple) else self.model(batch)
+        try:
+            if isinstance(batch, Mapping):
+                output = self.model(**batch)
+            else:
+                output = self.model(*batch) if isinstance(batch, tuple) else self.model(batch)
+        except (RuntimeError, TypeError, ValueError, LookupError) as error:
+            given = f"{batch.dtype} of shape {tuple(batch.shape)}" if isinstance(batch, Tensor) else "these rows"
+            raise TuteeError(f"{self.name} cannot read {given} ({cause(error)}).") from error
         if self.read_logits is not None:
             output = self.read_logits(output)
         elif not isinstance(output, Tensor):
@@ -103,11 +107,8 @@ class ModuleClassifier(Classifier):
         """The number of classes. Given a `remedy`, a model that returns probabilities for logits is refused."""
         rows = np.arange(min(len(inputs), 16))
         encoded = self.encode(inputs.take(rows))
-        try:
-            with torch.no_grad():
-                scores = self.eval()(encoded.take(rows))
-        except (RuntimeError, TypeError, ValueError, IndexError, KeyError) as error:
-            raise TuteeError(f"{self.name} cannot read these rows ({cause(error)}).") from error
+        with torch.no_grad():
+            scores = self.eval()(encoded.take(rows))
         last = list(self.model.modules())[-1]
         sums_to_one = scores.ndim == 2 and scores.min() >= 0 and ((scores.sum(1) - 1).abs() < 1e-4).all()
         squashed = isinstance(last, nn.Sigmoid) and scores.min() >= 0 and scores.max() <= 1
@@ -178,6 +179,8 @@ class ModuleClassifier(Classifier):
 
 def _describe(module: nn.Module) -> dict[str, Any] | None:
     kind = type(module)
+    if module._forward_pre_hooks or module._forward_hooks:
+        return None
     if kind is nn.Sequential:
         layers = {name: _describe(layer) for name, layer in module._modules.items() if layer is not None}
         return None if None in layers.values() else {"type": "Sequential", "layers": layers}

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tutee.data.inputs import Inputs, Table
-from tutee.errors import TuteeError
+from tutee.errors import TuteeError, listed
 from tutee.students import mlp
 from tutee.tasks.module import ModuleClassifier, Slices
 
@@ -38,10 +38,9 @@ class MLPClassifier(ModuleClassifier):
         return super().single_call(row)
 
     def columns(self) -> tuple[list[Any] | None, dict[Any, bool]]:
-        if isinstance(self.model.numbers, int):
+        if isinstance(self.model.columns, int):
             return None, {}
-        numeric = dict.fromkeys(self.model.numbers, True) | dict.fromkeys(self.model.categories, False)
-        return list(numeric), numeric
+        return self.model.columns, {name: name not in self.model.categories for name in self.model.columns}
 
     def _config(self) -> dict[str, Any]:
         return {"mlp": self.model.settings()}
@@ -68,22 +67,24 @@ def _one_tensor(inputs: Inputs) -> Tensor:
 
 def new_mlp(training: Inputs, classes: list[str], multi_label: bool, teacher_parameters: int | None) -> mlp.MLP:
     """An untrained MLP whose preprocessing suits the training rows, and that is well under a torch teacher's size."""
-    numbers: list[str] | int
+    columns: list[str] | int
     categories = {}
     if isinstance(training, Table):
         frame = training.frame
+        if dates := [name for name in frame.columns if frame[name].dtype.kind in "mM"]:
+            raise TuteeError(f"The default student cannot read the dates in {listed(dates)}. Turn them into numbers.")
         numeric = [name for name in frame.columns if pd.api.types.is_numeric_dtype(frame[name])]
-        numbers, values = list(map(str, numeric)), frame[numeric].to_numpy(np.float32, na_value=np.nan)
+        columns, values = list(map(str, frame.columns)), frame[numeric].to_numpy(np.float32, na_value=np.nan)
         for name in frame.columns.difference(numeric, sort=False):
             counts = Counter(map(mlp.category_name, frame[name].tolist()))
             categories[str(name)] = [value for value, _ in counts.most_common(MAX_CATEGORIES)]
     else:
         values = _one_tensor(training).reshape(len(training), -1).float().numpy()
-        numbers = values.shape[1]
+        columns = values.shape[1]
     bins = 1 if teacher_parameters else int(np.clip(MAX_RAMPS // max(1, values.shape[1]), 1, MAX_BINS))
     missing = ~np.isfinite(values)
     for width in WIDTHS:
-        model = mlp.MLP(classes, numbers, categories, bins, bool(missing.any()), [width, width], multi_label)
+        model = mlp.MLP(classes, columns, categories, bins, bool(missing.any()), [width, width], multi_label)
         if not teacher_parameters or sum(p.numel() for p in model.parameters()) * SMALLER_BY <= teacher_parameters:
             break
     if values.size:

@@ -77,8 +77,8 @@ class TextClassifier(Classifier):
         self.tokenizer = tokenizer
         self.classes = hub.class_names(model)
         self.multi_label = model.config.problem_type == hub.MULTI_LABEL
-        limit = hub.token_limit(model, tokenizer)
-        self.max_length = min(max_length or limit, limit)
+        self.token_limit = hub.token_limit(model, tokenizer)
+        self.max_length = min(max_length or self.token_limit, self.token_limit)
         self.dropout = False
         if len(tokenizer) > model.get_input_embeddings().num_embeddings:
             raise TuteeError(f"{name} has fewer embeddings than its tokenizer has tokens. Give it its own tokenizer.")

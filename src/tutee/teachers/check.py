@@ -30,7 +30,7 @@ class Check:
 def check_teacher(labels: np.ndarray, answers: np.ndarray, classes: int) -> Check:
     """Compare a teacher's answers with the labels of the same rows."""
     rows = len(labels)
-    if rows < MIN_LABELS:
+    if rows < MIN_LABELS or len(np.unique(labels, axis=0)) < 2:
         return Check("unchecked", rows)
     multi_label = labels.ndim > 1
     # Rare classes weigh as much as common ones, so that naming the commonest class never passes.

@@ -29,6 +29,7 @@ class CachedTeacher:
             self.cache = Cache.of(root, self.fingerprint, self.precision)
             self._spot_check(inputs, keys)
             self.cache.note(name=model.name, precision=self.precision, paid=model.paid)
+            model.named_outputs, model.call_ms = map(self.cache.info.get, ("named_outputs", "call_ms"))
         except OSError as error:
             raise TuteeError(f"The cache {root} cannot be written ({error.strerror}). See --cache-dir.") from None
 
@@ -77,6 +78,8 @@ class CachedTeacher:
         def save() -> None:
             if unsaved:
                 positions, logits = map(np.concatenate, zip(*unsaved, strict=True))
+                if self.model.paid:
+                    self.cache.note(named_outputs=self.model.named_outputs, call_ms=self.model.call_ms)
                 self.cache.put(keys[positions], logits)
                 unsaved.clear()
 
@@ -96,8 +99,6 @@ class CachedTeacher:
                         saved_at = time.monotonic()
         finally:
             save()
-        if self.model.call_ms is not None:
-            self.cache.note(call_ms=self.model.call_ms)
         self.cache.compact()
 
 

@@ -27,7 +27,12 @@ class EstimatorTeacher(Predictor):
         self.per_class_outputs = isinstance(classes, list) and np.ndim(classes[0]) > 0
         if self.per_class_outputs and any(len(values) != 2 for values in classes):
             raise TuteeError(f"The teacher {name} has several outputs that are not yes or no. Distil each alone.")
-        self.multi_label = self.per_class_outputs or bool(getattr(estimator, "multilabel_", False))
+        last = getattr(estimator, "best_estimator_", estimator)
+        last = last.steps[-1][1] if hasattr(last, "steps") else last
+        sigmoids = getattr(last, "out_activation_", None) == "logistic" and last.n_outputs_ > 1
+        self.multi_label = self.per_class_outputs or sigmoids or bool(getattr(last, "multilabel_", False))
+        # Such margins are between pairs of classes, so they are no logits.
+        self.pairwise = getattr(last, "decision_function_shape", None) == "ovo" and len(classes) > 2
         self.classes = [str(label) for label in (range(len(classes)) if self.per_class_outputs else classes)]
 
     def _native(self, inputs: Inputs) -> Any:
@@ -44,7 +49,7 @@ class EstimatorTeacher(Predictor):
         if hasattr(self.estimator, "predict_proba"):
             chances = self.estimator.predict_proba(rows)
             return np.stack([p[:, 1] for p in chances], 1) if isinstance(chances, list) else chances, "probabilities"
-        if hasattr(self.estimator, "decision_function"):
+        if hasattr(self.estimator, "decision_function") and not self.pairwise:
             return self.estimator.decision_function(rows), "logits"
         answers = np.asarray(self.estimator.predict(rows))
         return answers if self.multi_label else answers[:, None] == self.estimator.classes_, "probabilities"

@@ -2,15 +2,16 @@
 
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 
 from tutee.data.inputs import Inputs, Texts
 from tutee.data.labels import ClassIndex, labelled
-from tutee.errors import TuteeError
+from tutee.errors import TuteeError, cause, counted, listed
 from tutee.models.fingerprint import fingerprint
 from tutee.models.predictor import Chunk, Predictor, as_logits
 
@@ -35,8 +36,12 @@ class FunctionTeacher(Predictor):
             positions = np.arange(start, min(start + size, len(inputs)))
             rows = inputs.take(positions).native()
             began = time.perf_counter()
-            with torch.no_grad():
-                answer = self.function(rows)
+            try:
+                with torch.no_grad():
+                    answer = self.function(rows)
+            except (TypeError, ValueError, LookupError, AttributeError, RuntimeError) as error:
+                given = f"a {type(rows).__name__} of {counted(len(positions), 'row')}"
+                raise TuteeError(f"The teacher {self.name} failed on {given} ({cause(error)}).") from error
             if timed:
                 self._times.append(time.perf_counter() - began)
                 self.call_ms = 1000 * statistics.median(self._times)
@@ -46,7 +51,7 @@ class FunctionTeacher(Predictor):
     def _logits(self, answer: Any, rows: int) -> np.ndarray:
         who = f"The teacher {self.name}"
         if self.output != "labels":
-            return as_logits(getattr(answer, "logits", answer), rows, self.output, self.multi_label, who)
+            return as_logits(self._scores(answer, who), rows, self.output, self.multi_label, who)
         assert self.classes is not None
         labels = answer.tolist() if hasattr(answer, "tolist") else answer
         if rows == 1 and isinstance(labels, str | int):
@@ -59,6 +64,22 @@ class FunctionTeacher(Predictor):
             raise TuteeError(f"{who} returned an empty label. It must name a class for every row.")
         chosen = ids if self.multi_label else np.eye(len(self.classes))[ids]
         return as_logits(chosen, rows, "probabilities", self.multi_label, who)
+
+    def _scores(self, answer: Any, who: str) -> Any:
+        """Scores under the classes' names, as a DataFrame or a dict a row, are put in the order of those names."""
+        if isinstance(answer, list) and answer and isinstance(answer[0], Mapping):
+            answer = pd.DataFrame(answer)
+            if "label" in answer and "score" in answer:
+                raise TuteeError(f"{who} gives one class a row. Return all classes' scores, or only the label.")
+        if not isinstance(answer, pd.DataFrame):
+            return answer.get("logits", answer) if isinstance(answer, Mapping) else getattr(answer, "logits", answer)
+        if isinstance(answer.columns, pd.RangeIndex):
+            return answer
+        answer = answer.rename(columns=str)
+        self.named_outputs = self.named_outputs or list(answer.columns)
+        if set(answer.columns) != set(self.named_outputs):
+            raise TuteeError(f"{who} gave the classes {listed(self.named_outputs)}, and now {listed(answer.columns)}.")
+        return answer[self.named_outputs]
 
     def fingerprint(self) -> str | None:
         classes = self.classes if self.output == "labels" else None

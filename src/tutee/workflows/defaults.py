@@ -10,7 +10,7 @@ from tutee.options import TrainOptions
 from tutee.tasks.classifier import Classifier
 from tutee.tasks.text import TextClassifier
 
-SMALL_MODEL_STEPS, MIN_SMALL_STEPS, MIN_STEPS = 4000, 800, 100
+SMALL_MODEL_STEPS, MIN_SMALL_STEPS, MIN_STEPS = 5000, 800, 100
 MANY_TEXTS = 10_000
 
 
@@ -22,11 +22,11 @@ def is_small(student: Classifier) -> bool:
 def _learning_rate(student: Classifier, options: TrainOptions) -> float:
     if not isinstance(student, TextClassifier):
         return 1e-2 if student.size()[0] < 10_000 else 3e-3 if is_small(student) else 1e-3
-    width = student.model.get_input_embeddings().embedding_dim
-    width = getattr(student.model.config, "hidden_size", width)
-    if str(options.student).endswith(".json"):  # new weights
-        return min(2e-3, 0.15 / width)
-    return float(f"{min(2e-3, 0.05 / width):.2g}")
+    config = student.model.config
+    width = getattr(config, "hidden_size", student.model.get_input_embeddings().embedding_dim)
+    new_weights = str(options.student).endswith(".json")
+    depth = 2 if new_weights else max(3, getattr(config, "num_hidden_layers", 12))
+    return float(f"{min(2e-3, 0.3 / (width * depth)):.2g}")
 
 
 def recipe_defaults(
@@ -38,15 +38,14 @@ def recipe_defaults(
     batch_size = options.batch_size or (
         (64 if rows >= MANY_TEXTS else 32) if text else 128 if is_small(student) else 64
     )
-    pool = np.concatenate([unlabelled, np.zeros(mixtures, int)])
-    per_epoch = Sampler(labelled, pool, batch_size, 0).steps_per_epoch
     if options.epochs:
-        steps = max(1, math.ceil(round(options.epochs * per_epoch, 6)))
+        sampler = Sampler(labelled, np.concatenate([unlabelled, np.zeros(mixtures, int)]), batch_size, 0)
+        steps = max(1, math.ceil(round(options.epochs * sampler.steps_per_epoch, 6)))
     else:
-        # More rows need fewer passes: 20 up to 2,500 rows, 4 at 60,000, and never under 2.
-        epochs = np.clip(1000 / math.sqrt(rows + mixtures), 2, 20) * (3 if is_small(student) else 1)
-        usual = max(math.ceil(epochs * per_epoch), SMALL_MODEL_STEPS if is_small(student) else MIN_STEPS)
-        steps = options.steps or usual
+        # More rows need fewer passes. Mixtures take the place of repeats, and add no steps.
+        epochs = np.clip(900 / math.sqrt(rows), 2, 20) * (3 if is_small(student) else 1)
+        usual = math.ceil(epochs * Sampler(labelled, unlabelled, batch_size, 0).steps_per_epoch)
+        steps = options.steps or max(usual, SMALL_MODEL_STEPS if is_small(student) else MIN_STEPS)
     return {
         "epochs": None,
         "steps": steps,

@@ -7,7 +7,7 @@ import numpy as np
 
 from tutee import __version__, metrics
 from tutee.data.labels import labelled
-from tutee.errors import TuteeError, listed, nearest
+from tutee.errors import TuteeError, cause, listed, nearest
 from tutee.metrics import Metric, confidences, predictions
 from tutee.models import specs
 from tutee.models.latency import median_ms
@@ -34,7 +34,12 @@ def choose_metric(given: Any, truth: np.ndarray, classes: int) -> Metric:
     if given in METRICS:
         return Metric(given, classes)
     function = specs.function(given, "metric")
-    return Metric(getattr(function, "__name__", "metric").replace("<lambda>", "metric"), classes, function)
+    metric = Metric(getattr(function, "__name__", "metric").replace("<lambda>", "metric"), classes, function)
+    try:
+        metric(truth, truth)
+    except (TypeError, ValueError) as error:
+        raise TuteeError(f"--metric must turn (labels, predictions) into a number ({cause(error)}).") from error
+    return metric
 
 
 def measure(
@@ -87,6 +92,7 @@ def measure(
         },
         "disagreements": _disagreements(scene, rows, logits) if "teacher" in logits else [],
         "rows": {"eval": len(rows), "scored": len(truth), "skipped": scene.rows.skipped},
+        "teacher_truncated": scene.count_shortened(rows),
     }
 
 
@@ -110,7 +116,7 @@ def _costs(scene: Scene, rows: np.ndarray, models: Mapping[str, Predictor]) -> d
     costs = {role: _cost(model.name, [(*model.size(), times.get(0))]) for role, model in models.items()}
     if scene.teachers:
         members = [
-            (*member.model.size(), times.get(index) or member.model.call_ms or member.cache.info.get("call_ms"))
+            (*member.model.size(), times.get(index) or member.model.call_ms)
             for index, member in enumerate(scene.teacher.members, 1)
         ]
         costs["teacher"] = _cost(scene.teacher.name, members)

@@ -42,6 +42,8 @@ class Named:
 
     @classmethod
     def of(cls, given: Any, option: str) -> "Named":
+        if isinstance(trained := getattr(given, "classifier", None), Classifier):  # the result of a run
+            return cls(option, trained.name, trained)
         return cls(option, given, specs.model(given, option))
 
     @property
@@ -97,7 +99,11 @@ class Named:
         if self.saved:
             factory = getattr(options, "factory", None) if self.option == "model" else None
             return open_saved(Path(self.found), self.saved, factory, device=device, **reading)
-        classifier = ModuleClassifier(copy.deepcopy(self.found), self.name, device, **reading)
+        try:
+            model = copy.deepcopy(self.found)
+        except (RuntimeError, TypeError) as error:
+            raise TuteeError(f"{self.name} cannot be copied, and Tutee works on a copy ({cause(error)}).") from None
+        classifier = ModuleClassifier(model, self.name, device, **reading)
         classifier.factory = Path(self.given).name if specs.is_import(self.given) else None
         if hub.is_transformers(self.found):
             classifier.classes = hub.class_names(self.found)

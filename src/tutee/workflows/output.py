@@ -24,8 +24,8 @@ def _digest(path: Path) -> str:
 
 
 class Output:
-    def __init__(self, folder: Path, verb: str, run_file: Path | None = None) -> None:
-        self.folder, self.verb, self.run_file = folder, verb, run_file
+    def __init__(self, folder: Path, verb: str) -> None:
+        self.folder, self.verb = folder, verb
         self.private = folder / ".tutee"
         self.work = self.private / "work"
         """Checkpoints and what an unfinished run has decided."""
@@ -33,9 +33,7 @@ class Output:
 
     @classmethod
     @contextmanager
-    def claim(
-        cls, folder: Path | None, verb: str, overwrite: bool, run_file: Path | None = None
-    ) -> Iterator["Output | None"]:
+    def claim(cls, folder: Path | None, verb: str, overwrite: bool) -> Iterator["Output | None"]:
         """Hold the folder for one run. If the run leaves nothing, neither does this."""
         if folder is None:
             yield None
@@ -51,7 +49,7 @@ class Output:
         except OSError as error:
             raise TuteeError(f"--out {folder} cannot be written: {error.strerror}.") from None
         try:
-            output = cls(folder, verb, run_file)
+            output = cls(folder, verb)
             output._refuse_replacing(overwrite)
             yield output
         finally:
@@ -86,12 +84,8 @@ class Output:
         files.write_text(self.work / "run.json", json.dumps({"format": FORMAT, **state}))
 
     def _is_ours(self, path: Path) -> bool:
-        if path.is_symlink() or not path.is_file() or path.name not in self._manifest.get("files", {}):
-            return False
-        # An edited run.yaml that is being run lives on in the new one.
-        return _digest(path) in self._manifest["files"][path.name] or bool(
-            self.run_file and path.samefile(self.run_file)
-        )
+        known = self._manifest.get("files", {}).get(path.name)
+        return bool(known) and path.is_file() and not path.is_symlink() and _digest(path) in known
 
     def refuse_foreign(self, names: list[str]) -> None:
         paths = [self.folder / name for name in sorted(names)]

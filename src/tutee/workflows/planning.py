@@ -64,6 +64,8 @@ class Plan:
             scene.note(f"Left out {left_out} whose duplicate or group is among the evaluation or validation rows.")
         self._class_weights = self._given_class_weights()
         self.teacher_seconds = 0.0
+        if case.WITH_CUT not in self.cases:
+            self.student = new_student(scene, options, split.train)
 
     def check_losses(self, losses: Sequence[Any]) -> None:
         scene = self.scene
@@ -103,13 +105,15 @@ class Plan:
     @cached_property
     def identity(self) -> dict[str, str]:
         """What a resumed run must share with the one it continues, beside its options."""
-        scene, student = self.scene, self.options.student
+        scene, options = self.scene, self.options
         groups = None if scene.rows.groups is None else scene.rows.groups.tobytes()
+        functions = [specs.imported(getattr(options, name), name) for name in ("loss", "metric")]
         sizes = [len(scene.rows.of(role)) for role in ROLES]
         return {
             "data": fingerprint(scene.rows.keys.tobytes(), scene.labels.tobytes(), groups, sizes),
             "teacher": fingerprint([member.fingerprint or member.model.name for member in scene.teacher.members]),
-            "student": fingerprint(student if isinstance(student, torch.nn.Module) else None),
+            "student": "cut" if case.WITH_CUT in self.cases else self.student.fingerprint() or "",
+            "loss or metric": fingerprint([function for function in functions if callable(function)]),
         }
 
     def settle(self, earlier: dict[str, Any]) -> None:
@@ -119,12 +123,13 @@ class Plan:
         if case.WITH_CUT in self.cases:
             layers = layers_to_keep(scene, options)
             options = options.replace(student_layers=layers, speedup=None, student_parameters=None)
-        self.student = new_student(scene, options, train)
+            self.student = new_student(scene, options, train)
         self.truncated = scene.count_truncated([self.student, *scene.teachers])
-        free = not any(teacher.paid for teacher in scene.teachers)
         count = options.mixtures
         if count is None:
-            count = mixtures.usual_count(scene.rows.inputs, len(train)) if free and not options.collate else 0
+            # A stated length is part of a stated recipe, and a callable may charge for every row.
+            free = not (options.epochs or options.steps or options.collate or any(t.paid for t in scene.teachers))
+            count = mixtures.usual_count(scene.rows.inputs, len(train)) if free else 0
         has_label = labelled(scene.labels[train])
         gives_labels = all(isinstance(t, FunctionTeacher) and t.output == "labels" for t in scene.teachers)
         usual_temperature = 1.0 if gives_labels else 2.0 if options.loss == "standardised-kl" else 4.0

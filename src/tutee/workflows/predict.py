@@ -1,5 +1,6 @@
 """`tutee predict`: a label and a confidence for each row."""
 
+import json
 import os
 import re
 from pathlib import Path
@@ -41,13 +42,20 @@ def predict(model: Any, data: Any = None, **given: Any) -> list[dict[str, Any]]:
             progress.say(f"The teacher answers {counted(int(unsure.sum()), 'row')} of {len(unsure):,}.")
             if unsure.any():
                 logits[unsure] = scene.teacher_logits(np.flatnonzero(unsure))
-    numbered = all(re.fullmatch("0|-?[1-9][0-9]{0,17}", name) for name in scene.classes)
-    classes = [int(name) if numbered else name for name in scene.classes]
+    classes = _typed(scene.classes)
     answers = zip(predictions(logits, scene.multi_label), confidences(logits, scene.multi_label).tolist(), strict=True)
     rows = [{"label": class_names(ids, classes), "confidence": confidence} for ids, confidence in answers]
     if scene.teachers:
         return [{**row, "model": "teacher" if sent else "student"} for row, sent in zip(rows, unsure, strict=True)]
     return rows
+
+
+def _typed(names: list[str]) -> list[Any]:
+    """Classes that are all numbers, or true and false, come back as such."""
+    if set(names) == {"False", "True"}:
+        return [name == "True" for name in names]
+    numbers = all(re.fullmatch(r"-?(0|[1-9][0-9]{0,14})(\.(0|[0-9]{0,8}[1-9]))?", name) for name in names)
+    return list(map(json.loads, names)) if numbers else names
 
 
 def load(folder: str | os.PathLike[str], factory: Any = None) -> Any:
@@ -62,18 +70,14 @@ def open_scene(
     options: PredictOptions | EvaluateOptions, teacher: Any, teacher_option: str, role: str
 ) -> tuple[Scene, float | None]:
     """The scene around a trained model, and the hand-over threshold that its run chose."""
-    given, columns = options.model, None
-    if hasattr(given, "classifier") and hasattr(given, "report"):  # a Result
-        model, report = Named("model", given.classifier.name, given.classifier), given.report
-    else:
-        model, report = Named.of(given, "model"), {}
+    model = Named.of(options.model, "model")
+    report, recipe = (getattr(options.model, part, {}) for part in ("report", "recipe"))
     if isinstance(model.found, str) and Path(model.found, "run.yaml").is_file():
-        report = read_json(Path(model.found, "report.json"))
-        columns = run_file.read(Path(model.found, "run.yaml")).get("text_column")
+        report, recipe = read_json(Path(model.found, "report.json")), run_file.read(Path(model.found, "run.yaml"))
     if options.factory is not None and "layers" not in model.saved:
         raise TuteeError("--factory does nothing here: it needs the folder of a plain module. Leave it out.")
     teachers = teachers_of(teacher, teacher_option)
-    scene = Scene(options, teachers, model=model, data={role: options.data}, usual_text_columns=columns)
+    scene = Scene(options, teachers, model=model, data={role: options.data}, recipe=recipe)
     options.refuse_idle(scene.cases)
     return scene, report.get("hand_over", {}).get("threshold")
 

@@ -43,32 +43,36 @@ class Scene:
         model: Named | None = None,
         student: Named | None = None,
         data: Mapping[str, Any],
-        usual_text_columns: Sequence[str] | None = None,
+        recipe: Mapping[str, Any] | None = None,
     ) -> None:
-        """`model` is a trained one to run. A `student` is not opened here, and only helps to tell the task."""
+        """`model` is a trained one to run. A `student` is not opened here, and only helps to tell the task.
+
+        `recipe` holds the options of the run that made `model`, whose columns are used where the data has them.
+        """
         self.options, self.device = options, choose_device(options.device)
         self.notes: list[str] = []
         named = [*([model] if model else []), *teachers]
         # transformers takes seconds to load a model, so a fault in the data is found first.
         light = [None if n.is_transformers else n.open(options, self.device, False) for n in named]
         features, numeric = _known_columns([opened for opened in light if opened])
-        sources = self._read(data, [*(features or ()), *(usual_text_columns or ())])
+        texts, label = (recipe or {}).get("text_column"), (recipe or {}).get("label_column")
+        sources = self._read(data, [*(features or ()), *(texts or ()), label])
         first = next(iter(sources.values()))
         text = self._is_text([*named, *([student] if student else [])], first, features)
         self.models = [opened or n.open(options, self.device, text) for opened, n in zip(light, named, strict=True)]
         self.model = self.models[0] if model else None
         self.teachers = self.models[bool(model) :]
+        self._share_out_ids()
         self.multi_label = self._settle_multi_label()
-        if not (usual_text_columns and _has_columns(first, usual_text_columns)):
-            usual_text_columns = features
         wanted = Wanted(
             text,
-            options.text_column or usual_text_columns,
+            options.text_column or (texts if texts and _has_columns(first, texts) else features),
             features or options.feature_columns,
-            getattr(options, "label_column", None),
+            getattr(options, "label_column", None) or (label if label and _has_columns(first, [label]) else None),
             getattr(options, "group_column", None),
             options.labels or next((opened.classes for opened in self.models if opened.classes), ()),
             numeric,
+            self.multi_label,
             keep_empty="data" not in data,
         )
         if (
@@ -132,35 +136,42 @@ class Scene:
 
     def _cached_teacher(self, index: int) -> CachedTeacher:
         if index not in self._cached:
-            teacher, options = self.teachers[index], self.options
-            if isinstance(teacher, FunctionTeacher) and teacher.teacher_id and index:
-                teacher.teacher_id += f" {index}"  # members of an ensemble share the option
-            rows = self.rows
-            self._cached[index] = CachedTeacher(
-                teacher, options.cache_folder(), options.teacher_precision, rows.inputs, rows.keys
-            )
+            options, rows = self.options, self.rows
+            where, precision = options.cache_folder(), options.teacher_precision
+            self._cached[index] = CachedTeacher(self.teachers[index], where, precision, rows.inputs, rows.keys)
         return self._cached[index]
+
+    def _share_out_ids(self) -> None:
+        functions = [teacher for teacher in self.teachers if isinstance(teacher, FunctionTeacher)]
+        if self.options.teacher_id and len(functions) > 1:
+            ids = self.options.teacher_id.split(",")
+            if len(set(ids)) != len(functions) or len(ids) != len(functions):
+                raise TuteeError(f"Each of the {len(functions)} callables needs an id of its own: --teacher-id a,b.")
+            for teacher, own in zip(functions, ids, strict=True):
+                teacher.teacher_id = own.strip()
 
     @cached_property
     def classes(self) -> list[str]:
-        """Named by the options, else by the first model that names them, else by the data set."""
+        """A trained model's own, else named by the options, by the first teacher with names, or by the data set."""
         names = self.options.labels
         for model in self.models:
-            own = model.classes = model.classes or self._count_classes(model)
+            own = model.classes = model.classes or self._own_classes(model)
             if names and len(names) != len(own):
                 raise TuteeError(f"--labels names {len(names)} classes, and {model.name} has {len(own)}.")
-            if names and (unnamed(own) or not same_classes(own, names)):
+            if names and (not same_classes(own, names) or (unnamed(own) and model is not self.model)):
                 model.classes = list(names)
+            elif names and model is not self.model and list(map(canonical, own)) != list(map(canonical, names)):
+                self.note(f"{model.name} names its classes {listed(own)}, so they are matched to --labels by name.")
         known = [model.classes or [] for model in self.models]
         from_data = self.rows.label_names() or []
-        candidates = [
-            names or [],
-            *(own for own in known if not unnamed(own)),
-            from_data * (len(from_data) == len(known[0])),
-        ]
-        return ClassIndex(next((candidate for candidate in candidates if candidate), known[0])).classes
+        if names:
+            return ClassIndex(known[0] if self.model else names).classes
+        first = known[0]
+        # The same numbers in another order name nothing, and are matched to the first model's.
+        named = (own for own in (*known, from_data) if len(own) == len(first) and not same_classes(own, first))
+        return ClassIndex(next((own for own in named if not unnamed(own)), first) if unnamed(first) else first).classes
 
-    def _count_classes(self, model: Predictor) -> list[str]:
+    def _own_classes(self, model: Predictor) -> list[str]:
         rows = self.rows
         if isinstance(model, ModuleClassifier):
             declared = model is not self.model and self.options.teacher_output
@@ -170,12 +181,9 @@ class Scene:
         elif isinstance(model, FunctionTeacher) and model.output == "labels":
             return self.options.labels or (self.model and self.model.classes) or self._classes_in_data()
         else:  # one row's answer shows it, and is kept
-            count = (
-                self._cached_teacher(self.teachers.index(model))
-                .logits(rows.inputs.take(np.zeros(1, int)), rows.keys[:1])
-                .shape[1]
-            )
-        return [str(index) for index in range(count)]
+            cached = self._cached_teacher(self.teachers.index(model))
+            count = cached.logits(rows.inputs.take(np.zeros(1, int)), rows.keys[:1]).shape[1]
+        return model.named_outputs or [str(index) for index in range(count)]
 
     def _classes_in_data(self) -> list[str]:
         spellings = {canonical(label): str(label).strip() for label in reversed(self.rows.written_labels())}
@@ -186,7 +194,7 @@ class Scene:
 
     @cached_property
     def labels(self) -> np.ndarray:
-        return self.rows.labels(self.classes, self.multi_label)
+        return self.rows.labels(self.classes)
 
     @cached_property
     def teacher(self) -> Ensemble:
@@ -206,6 +214,13 @@ class Scene:
             row = inputs.first_row_with(torch.isnan) if isinstance(inputs, Tensors) else None
             remedy = "Check its weights." if row is None else f"{self.rows.place(row)} holds NaN. Fill it in."
             raise TuteeError(f"{error} {remedy}") from None
+
+    def count_shortened(self, rows: np.ndarray) -> int:
+        """The rows that a teacher reads only in part because of `max_length`."""
+        if not self.options.max_length or not self.teachers:
+            return 0
+        limited = [t for t in self.teachers if getattr(t, "max_length", 0) < getattr(t, "token_limit", 0)]
+        return int(np.any([teacher.truncated(self.rows.inputs.take(rows)) for teacher in limited], 0).sum())
 
     def count_truncated(self, models: Sequence[Predictor]) -> int:
         cut = np.flatnonzero(np.any([model.truncated(self.rows.inputs) for model in models], 0))

@@ -14,6 +14,7 @@ from tutee.data.labels import NO_LABEL
 from tutee.errors import TuteeError
 from tutee.losses import gradient_balance
 from tutee.metrics import predictions
+from tutee.models.hardware import learning
 from tutee.options import WITH_CUT, StudyOptions
 from tutee.report import Study
 from tutee.report.terminal import ARMS
@@ -43,7 +44,7 @@ def study(
     """
     began = time.perf_counter()
     options = StudyOptions.parse(run_file.merged(file, {"teacher": teacher, "student": student, **given}))
-    with progress.silenced(options.quiet), Output.claim(options.out, "study", options.overwrite) as output:
+    with progress.silenced(options.quiet), learning(), Output.claim(options.out, "study", options.overwrite) as output:
         if output:
             output.refuse_foreign(list(Study.FILES))
         plan = Plan(options)

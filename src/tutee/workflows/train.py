@@ -12,6 +12,7 @@ import numpy as np
 from tutee import progress
 from tutee.errors import TuteeError, flag, listed
 from tutee.metrics import predictions
+from tutee.models.hardware import learning
 from tutee.options import WITH_CUT, TrainOptions
 from tutee.report import Report, model_card
 from tutee.tasks.classifier import Classifier
@@ -36,6 +37,8 @@ class Result:
     """The content of report.json."""
     tokenizer: Any = field(repr=False)
     """The student's, if it reads text."""
+    recipe: dict[str, Any] = field(repr=False)
+    """The content of run.yaml."""
     classifier: Classifier = field(repr=False)
 
     def _repr_html_(self) -> str:
@@ -58,8 +61,7 @@ def train(file: str | os.PathLike[str] | None = None, /, **given: Any) -> Result
     began = time.perf_counter()
     options = TrainOptions.parse(run_file.merged(file, given))
     _refuse_own_input(options)
-    claim = Output.claim(options.out, "train", options.overwrite, Path(file) if file else None)
-    with progress.silenced(options.quiet), claim as output:
+    with progress.silenced(options.quiet), learning(), Output.claim(options.out, "train", options.overwrite) as output:
         plan = Plan(options)
         loaded = time.perf_counter()
         earlier = _run_to_resume(output, plan) if output else {}
@@ -95,7 +97,7 @@ def train(file: str | os.PathLike[str] | None = None, /, **given: Any) -> Result
         delivered = trained["student"].model
         if output:
             output.publish(partial(_save, student=delivered, recipe=recipe, report=report), finished=True)
-    return Result(delivered.model, report, getattr(delivered, "tokenizer", None), delivered)
+    return Result(delivered.model, report, getattr(delivered, "tokenizer", None), recipe, delivered)
 
 
 def _teach(lesson: Lesson, weight: float, output: Output | None, recipe: dict[str, Any]) -> dict[str, Trained]:
@@ -106,7 +108,7 @@ def _teach(lesson: Lesson, weight: float, output: Output | None, recipe: dict[st
         return {"student": control, "control": control}
     rows = lesson.transfer_rows
     student = lesson.train(rows, weight, judge=lesson.judge(weight), checkpoint=work and work / "student.pt")
-    if not lesson.options.control or not len(lesson.with_labels(rows)):
+    if not lesson.options.control or len(lesson.with_labels(rows)) < 2:
         return {"student": student}
     if output:
         output.publish(partial(_save, student=student.model, recipe=recipe), finished=False)
@@ -204,6 +206,8 @@ def _run_to_resume(output: Output, plan: Plan) -> dict[str, Any]:
     if asked != earlier["resolved"]:  # as when run.yaml is run
         differing = [name for name in asked | before if asked.get(name) != before.get(name)]
         changed += [f"{flag(name)} {before.get(name, 'left out')}" for name in differing]
+        if differing:  # an option such as the seed also changes the student, which is not the cause to name
+            changed = [part for part in changed if part != "another student"]
     if changed and not plan.options.overwrite:
         raise TuteeError(
             f"{output.folder} holds an unfinished run with {listed(changed)}. "

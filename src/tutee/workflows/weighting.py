@@ -13,7 +13,7 @@ import torch
 from tutee import progress
 from tutee.errors import counted
 from tutee.losses import balanced_weight, pull_ratio
-from tutee.metrics import held_out_errors, predictions, within_noise
+from tutee.metrics import correct, held_out_errors, predictions, within_noise
 from tutee.teachers.check import Check, check_teacher
 from tutee.workflows.defaults import MIN_SMALL_STEPS, MIN_STEPS, SMALL_MODEL_STEPS, is_small
 from tutee.workflows.lesson import Lesson
@@ -21,6 +21,7 @@ from tutee.workflows.lesson import Lesson
 PULLS = (0, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, math.inf)
 TRUSTED = 10
 BALANCE_ROWS = 4096
+NEGLIGIBLE = 0.05
 
 
 def neutral_sample(lesson: Lesson) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -69,6 +70,8 @@ def choose_weight(lesson: Lesson, classes: list[str], given: set[str]) -> dict[s
         how = f"Short trials on {counted(trials[0]['rows'], 'held-out label')} chose" if trials else "It gets"
         meaning = {0: ": the student learns from the labels alone", 1: ": the labels add nothing to the teacher"}
         why = f"{how} the weight {weight:g}{meaning.get(weight, '')}."  # type: ignore[call-overload]
+        if pull and (blind := _share_without_labels(lesson)) > NEGLIGIBLE:
+            why += f" It puts {blind:.0%} of the rows in classes that have no label, where it cannot be checked."
     verified = bool(len(unseen)) and check.finding != "unchecked"
     return {
         "weight": weight,
@@ -87,7 +90,11 @@ def choose_weight(lesson: Lesson, classes: list[str], given: set[str]) -> dict[s
 
 def _finding(check: Check, classes: list[str], verified: bool) -> str:
     if check.finding == "unchecked":
-        return f"{counted(check.rows, 'label')} cannot test the teacher." if check.rows else ""
+        return (
+            f"Your {counted(check.rows, 'label')} cannot test the teacher: too few, or of one class."
+            if check.rows
+            else ""
+        )
     agrees = f"agrees with {check.agreement:.1%} of your {check.rows:,} {'validation ' * verified}labels"
     if check.finding == "chance":
         return f"The teacher is at chance level: it {agrees}, and guessing would give {check.chance:.1%}."
@@ -100,6 +107,14 @@ def _finding(check: Check, classes: list[str], verified: bool) -> str:
     if verified:
         return f"The teacher is verified: it {agrees}." if check.finding == "agrees" else f"The teacher {agrees}."
     return f"The teacher {agrees}, though it may have trained on them; rows in --validation-data would test it."
+
+
+def _share_without_labels(lesson: Lesson) -> float:
+    """The share of training rows that the teacher puts in a class of which there is no label."""
+    train = lesson.split.train
+    answers = predictions(lesson.teacher_logits[train], lesson.multi_label)
+    known = lesson.labels[lesson.with_labels(train)]
+    return float(np.mean(answers[:, ~known.any(0)].any(1) if lesson.multi_label else ~np.isin(answers, known)))
 
 
 def _by_trials(lesson: Lesson, given: set[str]) -> tuple[float, dict[float, dict[str, Any]], dict[str, int]]:
@@ -130,6 +145,7 @@ class _Search:
         least = (SMALL_MODEL_STEPS if length_given else MIN_SMALL_STEPS) if small else MIN_STEPS
         self.steps = min(full, max(full // 8, least))
         self.trials: dict[float, dict[str, Any]] = {}
+        self._logits: dict[float, np.ndarray] = {}
         self._errors: dict[float, np.ndarray] = {}
 
     def _score(self, logits: np.ndarray) -> float:
@@ -144,7 +160,7 @@ class _Search:
                 rows = lesson.splitter.apart_from(lesson.split.train, part)
                 model = lesson.train(rows, weight, steps=self.steps, label="Trial").model
                 parts.append(lesson.logits(model, part, lesson.options.precision))
-            logits = np.concatenate(parts)
+            logits = self._logits[pull] = np.concatenate(parts)
             self._errors[pull] = held_out_errors(lesson.labels[self.held], logits, weights)
             brier = float(self._errors[pull] @ weights)
             self.trials[pull] = {"weight": weight, "score": self._score(logits), "brier": brier, "rows": len(logits)}
@@ -163,6 +179,14 @@ class _Search:
         smallest. It is 0 only if the labels alone did best.
         """
         self._try(0, TRUSTED)
+        # Held-out labels say nothing of classes that have none, where the labels alone are always wrong.
+        lesson, blind = self.lesson, _share_without_labels(self.lesson)
+        teacher, alone = (
+            correct(lesson.labels[self.held], predictions(logits, lesson.multi_label)).mean()
+            for logits in (lesson.teacher_logits[self.held], self._logits[0])
+        )
+        if blind > NEGLIGIBLE and teacher >= (1 - blind) * alone:
+            return TRUSTED, True
         if not (self._teacher_leads() and self._best() == TRUSTED):
             self._try(0.1, 1)
         place = PULLS.index(self._best())
