@@ -27,6 +27,7 @@ def fine_tune_teacher(rows, other_rows, folder):
 if __name__ == "__main__":
     arguments = parser(__doc__, "train.csv and test.csv")
     arguments.add_argument("--teacher", type=Path, default=Path("build/banking77-teacher"), help="Made if missing.")
+    arguments.add_argument("--seeds", default="0,1,2")
     options = arguments.parse_args()
     train = read_csv(options.data / "train.csv")
     first, second = train_test_split(train, test_size=0.5, stratify=train.category, random_state=0)
@@ -38,6 +39,7 @@ if __name__ == "__main__":
         unlabelled=second[["text"]],
         eval_data=options.data / "test.csv",
         speedup=3,
+        seeds=options.seeds,
     )
     print(study)
     print(f"The student keeps {study['arms']['all']['mean'] / study['teacher']:.1%} of the teacher's accuracy.")

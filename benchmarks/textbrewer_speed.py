@@ -5,6 +5,7 @@ Each contender runs in a process of its own, on the same rows with the same reci
 
 import multiprocessing
 import random
+import sys
 import tempfile
 import time
 
@@ -118,8 +119,8 @@ def with_textbrewer(texts, validation, options, by_length=False, dropout=True):
 
 
 CONTENDERS = {
-    "TextBrewer": (with_textbrewer, {}),
     "Tutee": (with_tutee, {}),
+    "TextBrewer": (with_textbrewer, {}),
     "TextBrewer, batches by length, no dropout": (with_textbrewer, {"by_length": True, "dropout": False}),
 }
 
@@ -136,6 +137,7 @@ if __name__ == "__main__":
     for name, (run, settings) in CONTENDERS.items():
         with multiprocessing.get_context("spawn").Pool(1) as process:
             results[name] = process.apply(run, (texts, validation, options), settings)
+        print(name, results[name], file=sys.stderr, flush=True)
     rows = [
         [name, f"{speed:.0f}", f"{speed / results['TextBrewer'][0]:.2f}", f"{accuracy:.1%}"]
         for name, (speed, accuracy) in results.items()

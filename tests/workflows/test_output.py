@@ -84,8 +84,6 @@ def test_the_student_is_safe_before_the_control_and_only_the_same_run_resumes(te
     for options, message in others:
         with pytest.raises(TuteeError, match=f"unfinished run with {message}"):
             distill(teacher, control=True, **options)
-    with pytest.raises(TuteeError, match="another loss or metric"):
-        distill(teacher, control=True, loss=lambda student, teacher: student.sum(1))
     with pytest.raises(TuteeError, match="another teacher"):
         distill(mlp(), control=True)
     resumed = tutee.train("out/run.yaml", teacher=teacher, student=mlp(), data=(X, Y), micro_batch_size=1000)
@@ -105,3 +103,11 @@ def test_a_killed_command_resumes_to_the_weights_of_an_unbroken_one(monkeypatch)
         os.kill(process.pid, signal.SIGKILL)
     assert "resuming after step" in subprocess.run([*command, "out"], capture_output=True, text=True, check=True).stderr
     assert same_weights(tutee.train("out/run.yaml", out="again").student, tutee.load("out"))
+
+
+def test_two_functions_of_one_name_are_told_apart(teacher, monkeypatch):
+    monkeypatch.setattr(train, "train_control", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        distill(teacher, control=True, loss=lambda student, teacher: (student - teacher).abs().mean())
+    with pytest.raises(TuteeError, match="another loss or metric"):
+        distill(teacher, control=True, loss=lambda student, teacher: (student - teacher).square().mean())

@@ -16,7 +16,6 @@ from pyarrow import compute
 from xxhash import xxh3_128_hexdigest
 
 from tutee import files, progress
-from tutee.data.inputs import KEY
 
 FORMAT = 1
 INFO = "teacher.json"
@@ -25,7 +24,7 @@ _HASH = "[0-9a-f]{32}"
 
 
 def _key_array(keys: np.ndarray) -> pa.Array:
-    return pa.Array.from_buffers(pa.binary(KEY.itemsize), len(keys), [None, pa.py_buffer(keys.tobytes())])
+    return pa.Array.from_buffers(pa.binary(keys.itemsize), len(keys), [None, pa.py_buffer(keys.tobytes())])
 
 
 class Cache:

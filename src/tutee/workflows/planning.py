@@ -1,5 +1,6 @@
 """From options to a `Lesson`: rows split, the student built, defaults filled in, the teacher asked."""
 
+import os
 import time
 from collections.abc import Sequence
 from functools import cached_property
@@ -41,6 +42,8 @@ class Plan:
     """Making one checks all the input, and costs at most one row of the teacher's."""
 
     def __init__(self, options: TrainOptions) -> None:
+        if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            raise TuteeError("Tutee trains in one process. Run it without torchrun or accelerate launch.")
         check_metric(options.metric)
         with seeded(0):  # a factory's random weights must not depend on what ran before
             teachers = teachers_of(options.teacher, "teacher")
@@ -50,7 +53,8 @@ class Plan:
         self.scene = scene = Scene(options, teachers, student=student, data={r: getattr(options, r) for r in ROLES})
         self.cases = scene.cases | student_cases(scene, student)
         options.refuse_idle(self.cases)
-        self.options, self.given, rows = options, set(options.model_fields_set), scene.rows
+        self.asked = self.options = options
+        rows = scene.rows
         self.check_losses([options.loss])
         identities = rows.inputs.identities(rows.keys)
         self.splitter = Splitter(identities, scene.labels, rows.groups, not options.allow_duplicates)
@@ -103,17 +107,19 @@ class Plan:
         return weights
 
     @cached_property
-    def identity(self) -> dict[str, str]:
-        """What a resumed run must share with the one it continues, beside its options."""
+    def identity(self) -> dict[str, str | None]:
+        """What a resumed run must share with the one it continues, beside its options, by what a change is called."""
         scene, options = self.scene, self.options
         groups = None if scene.rows.groups is None else scene.rows.groups.tobytes()
         functions = [specs.imported(getattr(options, name), name) for name in ("loss", "metric")]
         sizes = [len(scene.rows.of(role)) for role in ROLES]
         return {
-            "data": fingerprint(scene.rows.keys.tobytes(), scene.labels.tobytes(), groups, sizes),
-            "teacher": fingerprint([member.fingerprint or member.model.name for member in scene.teacher.members]),
-            "student": "cut" if case.WITH_CUT in self.cases else self.student.fingerprint() or "",
-            "loss or metric": fingerprint([function for function in functions if callable(function)]),
+            "other data": fingerprint(scene.rows.keys.tobytes(), scene.labels.tobytes(), groups, sizes),
+            "another teacher": fingerprint(
+                [member.fingerprint or member.model.name for member in scene.teacher.members]
+            ),
+            "another student": None if case.WITH_CUT in self.cases else self.student.fingerprint(),
+            "another loss or metric": fingerprint([function for function in functions if callable(function)]),
         }
 
     def settle(self, earlier: dict[str, Any]) -> None:

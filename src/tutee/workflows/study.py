@@ -52,7 +52,7 @@ def study(
         _refuse_too_few_labels(plan, options)
         plan.settle({})
         lesson = plan.lesson()
-        weighing = choose_weight(lesson, plan.scene.classes, plan.given)
+        weighing = choose_weight(lesson, plan.scene.classes, options.model_fields_set)
         lesson = lesson.changed(**weighing["changes"])
         progress.say(weighing["reason"])
         runs = _Runs(plan, lesson, options.seeds or [options.seed + offset for offset in range(3)])
