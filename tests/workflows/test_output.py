@@ -41,6 +41,7 @@ def test_a_finished_run_is_replaced_only_on_request_and_only_by_a_good_one(teach
     distill(teacher, overwrite=True)
     assert contents().keys() == before.keys() - {"mlp.py"}
     assert contents()["notes.txt"] == b"mine"
+    assert Path("out/model.safetensors").stat().st_mode == Path("out/notes.txt").stat().st_mode
 
 
 @pytest.mark.parametrize("name", ["README.md", "config.json", "run.yaml"])

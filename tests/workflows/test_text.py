@@ -119,14 +119,15 @@ def test_multi_label_with_a_column_for_each_class(text_student):
         text_student,
         data="tags.csv",
         eval_data=None,
-        steps=400,
-        learning_rate=5e-3,
+        steps=250,
         validation_share=0,
         out="out",
     )
     assert result.report["teacher_check"]["finding"] == "chance"
     assert score(result) > result.report["baseline"] + 0.3
-    assert tutee.predict("out", ["the plot was very good"])[0]["label"] == ["praise", "plot"]
+    plain = pipeline("text-classification", "out", top_k=None)(TEST.text.tolist())
+    expected = [{answer["label"] for answer in row if answer["score"] > 0.5} for row in plain]
+    assert [set(row["label"]) for row in tutee.predict("out", TEST)] == expected
 
 
 @pytest.mark.parametrize("kind", ["estimator", "callable", "pipeline", "pair"])

@@ -127,6 +127,7 @@ class Output:
             for path in staged:
                 with files.replacing(self.folder / path.name) as scratch:
                     path.replace(scratch)
+                    shutil.copymode(self.private / "files.json", scratch)  # safetensors hides its files from others
             self._record(new, finished)
         if finished:
             shutil.rmtree(self.work, ignore_errors=True)
