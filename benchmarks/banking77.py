@@ -42,4 +42,4 @@ if __name__ == "__main__":
         seeds=options.seeds,
     )
     print(study)
-    print(f"The student keeps {study['arms']['all']['mean'] / study['teacher']:.1%} of the teacher's accuracy.")
+    print(f"The student keeps {study['arms']['mixtures']['mean'] / study['teacher']:.1%} of the teacher's accuracy.")
