@@ -1,6 +1,7 @@
 """What the benchmarks share."""
 
 import argparse
+import json
 from pathlib import Path
 
 import pandas as pd
@@ -17,6 +18,11 @@ def parser(description, files):
 
 def read_csv(path):
     return pd.read_csv(path, keep_default_na=False)
+
+
+def read_jsonl(path):
+    with path.open(encoding="utf-8") as lines:
+        return [json.loads(line) for line in lines]
 
 
 def print_table(header, rows):

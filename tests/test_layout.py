@@ -5,7 +5,7 @@ import tutee
 
 LAYERS = [
     *("__main__", "cli", "workflows", "tasks", "objectives", "engine", "report", "teachers", "students", "models"),
-    *("data", "losses", "metrics", "options", "files", "progress", "errors"),
+    *("data", "losses", "text_metrics", "metrics", "options", "files", "progress", "errors"),
 ]
 
 

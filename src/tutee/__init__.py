@@ -13,8 +13,9 @@ if TYPE_CHECKING:
     from tutee.workflows.demo import demo
     from tutee.workflows.evaluate import evaluate
     from tutee.workflows.predict import load, predict
+    from tutee.workflows.result import Result
     from tutee.workflows.study import study
-    from tutee.workflows.train import Result, distill, train
+    from tutee.workflows.train import distill, train
 
 __all__ = [
     "Result",
@@ -32,7 +33,7 @@ __all__ = [
 ]
 
 _WORKFLOW_OF = {
-    "Result": "train",
+    "Result": "result",
     "clear_cache": "cache",
     "demo": "demo",
     "distill": "train",

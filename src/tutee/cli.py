@@ -14,6 +14,7 @@ from tutee import options
 from tutee.errors import TuteeError, counted, flag, printable
 
 REPEATABLE = ("teacher", "fallback")
+OPTIONAL_VALUES: dict[str, dict[str, Any]] = {"lora": {"is_flag": False, "flag_value": "true"}}
 
 
 def _takes(model: type[options.Options]) -> Callable[[Callable[..., None]], Callable[..., None]]:
@@ -32,6 +33,7 @@ def _takes(model: type[options.Options]) -> Callable[[Callable[..., None]], Call
                 multiple=name in REPEATABLE and field.annotation is Any,
                 metavar=None if is_switch else name.rpartition("_")[2].upper(),
                 help=model.help(name),
+                **OPTIONAL_VALUES.get(name, {}),
             )(command)
         return command
 
@@ -88,7 +90,7 @@ def train(run_file: str | None, **values: Any) -> None:
 @click.argument("model")
 @_takes(options.PredictOptions)
 def predict(model: str, **values: Any) -> None:
-    """Print a JSON line for each row: its label and the confidence."""
+    """Print a JSON line for each row: its label and the confidence, or its completion."""
     sys.stdout.writelines(json.dumps(row) + "\n" for row in _verb("predict")(model, **_given(values)))
 
 
@@ -128,7 +130,7 @@ def list_cache(**values: Any) -> None:
     _show(f"{counted(len(entries), 'teacher')} in {options.CacheOptions.parse(values).cache_folder()}")
     for entry in entries:
         _show(
-            "{id}  {precision}  {rows:>11,} rows  {bytes:>13,} bytes  {teacher}".format(**entry)
+            "{id}  {precision}  {rows:>11,} rows  {bytes:>13,} bytes  {teacher}: {holds}".format(**entry)
             + " (paid)" * entry["paid"]
         )
 

@@ -19,6 +19,26 @@ def read_text(path: Path) -> str:
         raise TuteeError(f"{path} cannot be read: {error.strerror}.") from None
 
 
+def read_parts(path: Path, size: int, whole_lines: bool = True) -> Iterator[tuple[int, str]]:
+    """The text in parts of about `size` characters, each with the number of its first line."""
+    line = 1
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            while text := file.read(size) + file.readline(-1 if whole_lines else size):
+                refuse_null_bytes(text, path)
+                yield line, text
+                line += text.count("\n")
+    except UnicodeDecodeError:
+        raise TuteeError(f"{path} is not UTF-8 text (from line {line} on). Save it again as UTF-8.") from None
+    except OSError as error:
+        raise TuteeError(f"{path} cannot be read: {error.strerror}.") from None
+
+
+def refuse_null_bytes(text: str, path: Path) -> None:
+    if "\0" in text:
+        raise TuteeError(f"{path} holds null bytes, so it is not UTF-8 text. Save it again as UTF-8.")
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a scratch path that takes the place of `path` once it is whole and on disk."""

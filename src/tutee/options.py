@@ -12,9 +12,13 @@ from tutee.errors import TuteeError, flag, listed, nearest, shorten
 LOSSES = ("forward-kl", "reverse-kl", "jsd", "skew-kl", "logit-mse", "dkd", "dist", "standardised-kl")
 METRICS = ("accuracy", "macro-f1", "micro-f1", "balanced-accuracy")
 TEXT, TENSOR, TABLE = "text-classification", "tensor-classification", "table-classification"
+CAUSAL, SEQ2SEQ, MASKED = "causal-lm", "seq2seq-lm", "masked-lm"
+TEXT_METRICS = ("perplexity", "bits-per-byte", "rouge-l", "bleu", "chrf", "exact-match")
+TOKEN_LOSSES = LOSSES[:4]
 RIVALS = (
     ("epochs", "steps"),
-    ("speedup", "student_layers", "student_parameters"),
+    ("speedup", "student_layers", "student_parameters", "kept_layers"),
+    ("beams", "sampling_temperature"),
     ("validation_data", "validation_share"),
 )
 
@@ -39,6 +43,10 @@ def _as_class_weight(value: Any) -> Any:
     return {str(name): weight for name, weight in value.items()} if isinstance(value, Mapping) else value
 
 
+def _as_rank(value: Any) -> Any:
+    return {"true": 16, "false": None}.get(str(value).lower(), value)
+
+
 Names = Annotated[list[str], BeforeValidator(_as_names), Field(min_length=1)]
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
@@ -57,6 +65,14 @@ WITH_TEXT, WITH_COLUMNS = "text", "a table of features"
 WITH_MODULE, WITH_CALLABLE = "a plain torch module", "a callable teacher"
 WITH_OWN_CODE, WITH_CUT = "a callable or plain module as teacher", "a student cut from the teacher"
 WITH_TRANSFORMERS = "a transformers student"
+WITH_CLASSES, WITH_LANGUAGE = "a classifier", "a language model"
+WITH_PROMPTS, WITH_GENERATION = "a language model and prompts", "a causal or encoder-decoder language model"
+WITH_CUT_LANGUAGE, WITH_LORA = "a language model cut from the teacher", "--lora"
+WITH_ON_POLICY, WITH_SAME_WIDTH = "--on-policy", "language models of one width and tokenizer"
+WITH_DRAWS, WITH_TEACHER_ANSWERS = (
+    "answers that are generated to learn from or to print",
+    "answers that are generated once",
+)
 
 
 class Options(BaseModel):
@@ -81,6 +97,14 @@ class Options(BaseModel):
             reasons = (p["msg"].removeprefix("Input should be ") for p in problems if p["loc"][0] == name)
             given = shorten(repr(values[name]))
             raise TuteeError(f"{flag(name)} cannot be {given}. Expected: {' or '.join(reasons)}.") from None
+
+    @model_validator(mode="after")
+    def _one_of_each(self) -> Self:
+        for rivals in RIVALS:
+            given = [flag(name) for name in rivals if getattr(self, name, None) is not None]
+            if len(given) > 1:
+                raise TuteeError(f"{' and '.join(given)} say the same thing two ways. Give one of them.")
+        return self
 
     def replace(self, **values: Any) -> Self:
         return self.model_copy(update=values)
@@ -145,7 +169,14 @@ class RunOptions(CacheOptions):
     data: Any = option(..., "The rows: a CSV, TSV, JSONL, JSON, Parquet, text, NPY or NPZ file, or hf:NAME:SPLIT.")
     text_column: Names | None = option(None, "The column of texts, or two for pairs: a,b.", WITH_TEXT)
     feature_columns: Names | None = option(None, "The columns that the models read: a,b,c.", WITH_COLUMNS)
-    labels: Names | None = option(None, "The classes' names, in the order of the teacher's outputs: a,b,c.")
+    labels: Names | None = option(
+        None, "The classes' names, in the order of the teacher's outputs: a,b,c.", WITH_CLASSES
+    )
+    prompt_column: str | None = option(None, "The column of prompts.", WITH_PROMPTS)
+    instruction: str | None = option(None, "A text to put before each prompt.", WITH_PROMPTS)
+    max_new_tokens: Count | None = option(
+        None, "The longest answer that is generated. Default: by the answers in the data, else 256.", WITH_GENERATION
+    )
     teacher_output: Literal["logits", "probabilities", "labels"] | None = option(
         None, "What a callable teacher returns. A plain module is taken to return logits.", WITH_OWN_CODE
     )
@@ -155,10 +186,15 @@ class RunOptions(CacheOptions):
     collate: Function | None = option(None, "Turns a list of rows into a plain module's input.", WITH_MODULE)
     read_logits: Function | None = option(None, "Takes the logits out of a plain module's output.", WITH_MODULE)
     max_length: Annotated[int, Field(ge=4)] | None = option(
-        None, "Tokens kept of each row. Default: all that the model can read.", WITH_TEXT
+        None,
+        "Tokens kept of each row. Default: all that the model can read; to train a language model at most 1,024, "
+        "or blocks of 512, or of 128 for a masked one.",
+        WITH_TEXT,
     )
     teacher_precision: Literal["auto", "fp32", "bf16"] = option(
-        "auto", "The teacher's arithmetic. auto: bf16 where it is native and agrees with fp32 on a sample."
+        "auto",
+        "The arithmetic of a teacher, and of a language model that is only run. "
+        "auto: bf16 where it is native and agrees with fp32 on a sample.",
     )
     device: str = option("auto", "cpu, cuda, cuda:1, mps. auto: a GPU if there is one.", changes_result=False)
     trust_remote_code: bool = option(False, "Run code that comes with a hub model.", changes_result=False)
@@ -166,27 +202,54 @@ class RunOptions(CacheOptions):
 
 
 class ModelOptions(Options):
-    model: Any = option(..., "A folder written by `tutee train`, or a text classifier's hub name.")
+    model: Any = option(..., "A folder written by `tutee train`, or a hub name.")
     factory: Function | None = option(None, "package.module:function that builds a saved module of your own.")
 
 
-class PredictOptions(RunOptions, ModelOptions):
-    fallback: Any = option(None, "A teacher that answers the rows on which the model is least confident.")
+class DecodingOptions(Options):
+    sampling_temperature: Annotated[float, Field(ge=0)] | None = option(
+        None, "The temperature at which answers are drawn. Default: 0, which is greedy; on-policy 1.", WITH_DRAWS
+    )
+    beams: Count | None = option(None, "Find each answer by beam search of this width.", WITH_TEACHER_ANSWERS)
+
+
+class PredictOptions(DecodingOptions, RunOptions, ModelOptions):
+    fallback: Any = option(None, "A teacher that answers the rows on which the model is least confident.", WITH_CLASSES)
     threshold: Share | None = option(
-        None, "The confidence below which --fallback answers. Default: the one in the model's report."
+        None, "The confidence below which --fallback answers. Default: the one in the model's report.", WITH_CLASSES
     )
 
 
 class ScoringOptions(RunOptions):
-    label_column: str | None = option(None, "The column of labels. A row with an empty label is unlabelled.")
-    task: Literal["text-classification", "tensor-classification", "table-classification"] | None = option(
-        None, "Only where the teacher and the data do not settle it."
+    label_column: str | None = option(
+        None, "The column of labels. A row with an empty label is unlabelled.", WITH_CLASSES
     )
-    multi_label: bool | None = option(None, "A row can have several classes. Default: as the teacher says.")
+    completion_column: str | None = option(None, "The column of answers to the prompts.", WITH_PROMPTS)
+    generations: Annotated[int, Field(ge=0)] | None = option(
+        None,
+        "The evaluation rows that each model answers for the report. Default: 32, or all if --metric scores answers.",
+        WITH_GENERATION,
+        changes_result=False,
+    )
+    task: (
+        Literal[
+            "text-classification",
+            "tensor-classification",
+            "table-classification",
+            "causal-lm",
+            "seq2seq-lm",
+            "masked-lm",
+        ]
+        | None
+    ) = option(None, "Only where the teacher and the data do not settle it.")
+    multi_label: bool | None = option(
+        None, "A row can have several classes. Default: as the teacher says.", WITH_CLASSES
+    )
     metric: Function | None = option(
         None,
         f"What selects and is headlined: {listed(METRICS)}, or a function of (labels, predictions). "
-        "Default: accuracy, or macro-f1 where classes are skewed.",
+        "Default: accuracy, or macro-f1 where classes are skewed. "
+        f"For a language model, what is headlined: {listed(TEXT_METRICS)}.",
     )
 
 
@@ -196,12 +259,12 @@ class EvaluateOptions(ScoringOptions, ModelOptions):
     overwrite: bool = option(False, "Replace an earlier report in --out.")
 
 
-class TrainOptions(ScoringOptions):
+class TrainOptions(DecodingOptions, ScoringOptions):
     teacher: Any = option(..., "A hub name, a folder or package.module:factory. Several are an ensemble.")
     student: Any = option(
         None,
         "A hub name, a folder, a config file or package.module:factory. Default: cut from a transformers "
-        "teacher, else MiniLM-L6 for text and an MLP for the rest.",
+        "teacher, else MiniLM-L6 for text and an MLP for the rest. tiny and tinyllama are fresh causal models.",
     )
     out: ExpandedPath | None = option(None, "The folder for the student and its report.", changes_result=False)
     overwrite: bool = option(False, "Replace the run that is in --out.", changes_result=False)
@@ -209,7 +272,9 @@ class TrainOptions(ScoringOptions):
     eval_data: Any = option(None, "The rows that the report scores. Default: held out of --data.")
     validation_data: Any = option(None, "Rows that steer training, best unseen by the teacher.")
     validation_share: Annotated[float, Field(ge=0, le=0.5)] | None = option(
-        None, "The share held out to steer training; 0 keeps the last step. Default: 0.1, up to 1,000 rows."
+        None,
+        "The share held out to steer training; 0 keeps the last step. "
+        "Default: 0.1, up to 1,000 rows, or 100 for a language model.",
     )
     group_column: str | None = option(None, "Rows with one value in this column stay on one side of a split.")
     allow_duplicates: bool = option(False, "Treat equal rows as different cases, free to be on both sides.")
@@ -218,16 +283,59 @@ class TrainOptions(ScoringOptions):
     )
     student_layers: Count | None = option(None, "The layers that a cut student keeps.", WITH_CUT)
     student_parameters: Count | None = option(None, "The most parameters that a cut student has.", WITH_CUT)
+    kept_layers: Annotated[list[Annotated[int, Field(ge=0)]], BeforeValidator(_as_list), Field(min_length=1)] | None = (
+        option(
+            None,
+            "Which layers it keeps, from 0: 0,2,5. Default: by importance, or evenly if masked.",
+            WITH_CUT_LANGUAGE,
+        )
+    )
     teacher_weight: Share | Literal["auto"] = option(
         "auto", "The share of the teacher's term, 0 to 1. auto: by what the teacher proves on your labels."
     )
-    temperature: Positive | None = option(None, "Softens both models' outputs in the teacher's term. Default: 4.")
-    loss: Function = option("forward-kl", f"The teacher's term: {listed(LOSSES)}, or a function.")
+    temperature: Positive | None = option(
+        None, "Softens both models' outputs in the teacher's term. Default: 4; for language models 1, or 2 if masked."
+    )
+    loss: Function = option(
+        "forward-kl",
+        f"The teacher's term: {listed(LOSSES)}, or a function. With --on-policy it is reverse-kl unless given.",
+    )
+    cosine_weight: Annotated[float, Field(ge=0)] | None = option(
+        None,
+        "The weight of a cosine loss on the last hidden states. Default: 0.14 for a masked model that is cut, else 0.",
+        WITH_SAME_WIDTH,
+    )
+    sequence_level: bool | None = option(
+        None, "Train on the teacher's answers, not the data's. Default: only for prompts that have none.", WITH_PROMPTS
+    )
+    on_policy: Share | None = option(None, "The share of steps on the student's own answers. Default: 0.", WITH_PROMPTS)
+    rollout_steps: Count | None = option(
+        None, "The steps whose answers the student draws at once; 1 is never stale. Default: 4.", WITH_ON_POLICY
+    )
+    policy_gradient: bool | None = option(None, "Add MiniLLM's reward for later tokens.", WITH_ON_POLICY)
+    teacher_cache: Literal["auto", "exact", "sampled", "none"] | None = option(
+        None,
+        "exact keeps last hidden states, sampled 56 bytes a token (forward-kl only), none asks at every step. "
+        "Default: auto, the first that fits the disk.",
+        WITH_GENERATION,
+    )
+    lora: Annotated[Count | None, BeforeValidator(_as_rank)] = option(
+        None, "Train only low-rank adapters of this rank; 16 if none is given.", WITH_LANGUAGE
+    )
+    merge_lora: bool | None = option(None, "Save one plain model, not the adapters alone. Default: on.", WITH_LORA)
+    recompute: bool | None = option(
+        None,
+        "Keep fewer activations and compute them again. Default: where memory is short.",
+        WITH_LANGUAGE,
+        changes_result=False,
+    )
     class_weight: Annotated[Literal["balanced"] | dict[str, Positive] | None, BeforeValidator(_as_class_weight)] = (
-        option(None, "balanced, or weights by name: spam=5,ham=1.")
+        option(None, "balanced, or weights by name: spam=5,ham=1.", WITH_CLASSES)
     )
     mixtures: Annotated[int, Field(ge=0)] | None = option(
-        None, "Extra rows, each mixed from two and labelled by the teacher. Default: some, unless a length is given."
+        None,
+        "Extra rows, each mixed from two and labelled by the teacher. Default: some, unless a length is given.",
+        WITH_CLASSES,
     )
     control: bool = option(True, "Also train the student without the teacher, where there are labels.")
     epochs: Positive | None = option(None, "Passes over the training rows. Default: by their number.")
@@ -251,17 +359,9 @@ class TrainOptions(ScoringOptions):
         "auto", "The arithmetic of training. auto: bf16 where it is native and the student is large enough."
     )
     seed: Annotated[int, Field(ge=0, lt=2**32)] = option(0, "Seeds new weights and the order of rows.")
-    checkpoint_seconds: Annotated[float, Field(ge=0)] = option(
-        60, "The time between checkpoints.", changes_result=False
+    checkpoint_seconds: Annotated[float, Field(ge=0)] | None = option(
+        None, "The time between checkpoints. Default: 60, or 300 for a language model.", changes_result=False
     )
-
-    @model_validator(mode="after")
-    def _one_of_each(self) -> Self:
-        for rivals in RIVALS:
-            given = [flag(name) for name in rivals if getattr(self, name) is not None]
-            if len(given) > 1:
-                raise TuteeError(f"{' and '.join(given)} say the same thing two ways. Give one of them.")
-        return self
 
 
 class StudyOptions(TrainOptions):

@@ -3,24 +3,26 @@
 import json
 import os
 import zipfile
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
+from pyarrow import parquet
 from scipy import sparse
 from torch import Tensor
 
 from tutee.data.delimited import parse_delimited, plain_name
 from tutee.data.inputs import Inputs, Items, Tensors
 from tutee.errors import TuteeError, cause, counted, listed
-from tutee.files import read_text
+from tutee.files import read_parts, read_text, refuse_null_bytes
 
 LABEL_KEYS = ("label", "labels", "y", "target")
 SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet", ".txt", ".npy", ".npz")
+STREAMED_FROM_BYTES, PART_CHARACTERS, PART_ROWS = 16 << 20, 1 << 20, 1024
 
 
 @dataclass
@@ -31,6 +33,7 @@ class Source:
     """Labels that came apart from the columns."""
     groups: list[Any] | None = None
     lines: Sequence[int] | None = None
+    first_row: int = 0
     untyped: bool = False
     """Every cell is text, so numbers are still to be recognised."""
     label_names: dict[Any, list[str]] = field(default_factory=dict)
@@ -38,7 +41,9 @@ class Source:
     notes: list[str] = field(default_factory=list)
 
     def place(self, row: int) -> str:
-        return f"{self.name}, row {row}" if self.lines is None else f"{self.name}, line {self.lines[row]}"
+        return (
+            f"{self.name}, row {self.first_row + row}" if self.lines is None else f"{self.name}, line {self.lines[row]}"
+        )
 
 
 @dataclass(frozen=True)
@@ -71,6 +76,22 @@ class Reader:
             raise TuteeError(f"{source.name} has {counts}. Mark a row without a label as None or -1.")
         return source
 
+    def parts(self, given: Any, option: str) -> Iterator[Source]:
+        """Like `read`, but a large text, JSON Lines or Parquet file, or a data set, comes in parts."""
+        if isinstance(given, str) and given.startswith("hf:"):
+            given, option = _hub_data_set(given), given
+        path = Path(given).expanduser() if isinstance(given, str | os.PathLike) else Path()
+        kind = path.suffix.lower() if path.is_file() and path.stat().st_size > STREAMED_FROM_BYTES else ""
+        if kind in (".txt", ".jsonl", ".ndjson"):
+            for line, text in read_parts(path, PART_CHARACTERS):
+                if text.strip():
+                    yield (_text_lines if kind == ".txt" else self._json)(text, str(path), line)
+        elif kind == ".parquet" or (hasattr(given, "features") and hasattr(given, "iter")):
+            for index, columns in enumerate(_parquet_parts(path) if kind else given.with_format(None).iter(PART_ROWS)):
+                yield replace(self._object(columns, str(path) if kind else option), first_row=index * PART_ROWS)
+        else:
+            yield self.read(given, option)
+
     def _file(self, path: Path) -> Source:
         name, suffix = str(path), path.suffix.lower()
         if not path.is_file():
@@ -85,11 +106,9 @@ class Reader:
                 raise TuteeError(f"{name} cannot be read as {suffix[1:]} ({cause(error)}).") from None
             return self._object(loaded, name)
         text = read_text(path)
-        if "\0" in text:
-            raise TuteeError(f"{name} holds null bytes, so it is not UTF-8 text. Save it again as UTF-8.")
+        refuse_null_bytes(text, path)
         if suffix == ".txt":
-            lines = {number: line for number, line in enumerate(text.split("\n"), 1) if line.strip()}
-            return Source(name, pd.DataFrame({"text": list(lines.values())}, dtype=object), lines=list(lines))
+            return _text_lines(text, name)
         if suffix not in (".csv", ".tsv"):
             return self._json(text, name)
         grid = parse_delimited(text, name, self.expected)
@@ -98,15 +117,15 @@ class Reader:
         frame = pd.DataFrame(grid.rows, columns=grid.header, dtype=object)
         return Source(name, frame, lines=grid.lines, untyped=True, notes=notes)
 
-    def _json(self, text: str, name: str) -> Source:
-        values, lines = _json_values(text, name)
-        if len(values) == 1 and isinstance(values[0], dict):
+    def _json(self, text: str, name: str, first_line: int = 1) -> Source:
+        values, lines = _json_values(text, name, first_line)
+        if len(values) == 1 and isinstance(values[0], dict) and not any(map(_is_chat, values[0].values())):
             lists = [part for part in values[0].values() if isinstance(part, list)]
             if len(lists) == 1 and lists[0] and isinstance(lists[0][0], dict):  # such as {"data": [rows]}
                 values = lists
             elif lists and len(lists) == len(values[0]) and not name.lower().endswith(("jsonl", "ndjson")):
                 return self._object(values[0], name)
-        if len(values) == 1 and isinstance(values[0], list):
+        if len(values) == 1 and isinstance(values[0], list) and not _is_chat(values[0]):
             return self._rows(values[0], name)
         source = self._rows(values, name)
         source.lines = lines
@@ -146,6 +165,8 @@ class Reader:
             raise TuteeError(f"{name} has no rows.")
         if all(isinstance(row, Mapping) for row in rows):
             return self._columns(_by_column(rows), name)
+        if _is_chat(rows[0]):
+            return self._columns({"messages": rows}, name)
         if all(isinstance(row, str) or pd.isna(row) is True for row in rows):
             return Source(name, pd.DataFrame({"text": rows}, dtype=object))
         if all(isinstance(row, tuple | list) and len(row) == 2 for row in rows):
@@ -174,7 +195,7 @@ class Reader:
             raise TuteeError(f"{name} needs columns of one length. It has: {listed(sizes.items()) or 'none'}.")
         label = self._label_key(columns)
         firsts = [next(iter(cells)) for key, cells in columns.items() if key not in (label, self.group_key)]
-        has_text = any(isinstance(cell, str) for cell in firsts)
+        has_text = any(isinstance(cell, str) or _is_chat(cell) for cell in firsts)
         if any(isinstance(cell, Tensor) for cell in firsts) or (
             not has_text and any(isinstance(cell, list | np.ndarray) for cell in firsts)
         ):
@@ -199,6 +220,23 @@ class Reader:
                 f"The rows of {name} are not numbers of one shape ({cause(error)}). Pad them, or give --collate."
             ) from None
         return Source(name, Tensors(tensors, as_numpy), labels, groups)
+
+
+def _is_chat(value: Any) -> bool:
+    first = next(iter(value), None) if isinstance(value, list) else None
+    return isinstance(first, Mapping) and (first.keys() >= {"role", "content"} or first.keys() >= {"from", "value"})
+
+
+def _text_lines(text: str, name: str, first_line: int = 1) -> Source:
+    lines = {number: line for number, line in enumerate(text.split("\n"), first_line) if line.strip()}
+    return Source(name, pd.DataFrame({"text": list(lines.values())}, dtype=object), lines=list(lines))
+
+
+def _parquet_parts(path: Path) -> Iterator[dict[str, list[Any]]]:
+    try:
+        yield from (batch.to_pydict() for batch in parquet.ParquetFile(path).iter_batches(PART_ROWS))
+    except (OSError, ValueError) as error:
+        raise TuteeError(f"{path} cannot be read as parquet ({cause(error)}).") from None
 
 
 def _stack(cells: Any) -> Tensor:
@@ -237,18 +275,19 @@ def _by_column(rows: list[Mapping[Any, Any]]) -> dict[Any, list[Any]]:
     return columns
 
 
-def _json_values(text: str, name: str) -> tuple[list[Any], list[int]]:
+def _json_values(text: str, name: str, first_line: int) -> tuple[list[Any], list[int]]:
     """Every top-level value and its line. This reads JSON and JSON Lines alike."""
     decoder = json.JSONDecoder()
     values, lines = [], []
     end = seen = 0
-    line = 1
+    line = first_line
     while (start := json.decoder.WHITESPACE.match(text, end).end()) < len(text):  # type: ignore[attr-defined]
         line, seen = line + text.count("\n", seen, start), start
         try:
             value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
-            raise TuteeError(f"{name}, line {error.lineno}, is not valid JSON: {error.msg}.") from None
+            line = first_line + error.lineno - 1
+            raise TuteeError(f"{name}, line {line}, is not valid JSON: {error.msg}.") from None
         except (RecursionError, ValueError) as error:
             raise TuteeError(f"{name}, line {line}, is nested too deeply or too large ({cause(error)}).") from None
         values.append(value)

@@ -9,9 +9,8 @@ from scipy.sparse.csgraph import connected_components
 from tutee.data.labels import labelled
 from tutee.errors import TuteeError
 
-EVAL_SHARE, MAX_EVAL_ROWS = 0.2, 2000
-VALIDATION_SHARE, MAX_VALIDATION_ROWS = 0.1, 1000
-MIN_EVAL_LABELS, MIN_VALIDATION_LABELS = 10, 40
+EVAL_SHARE, VALIDATION_SHARE = 0.2, 0.1
+MIN_EVAL_LABELS = 10
 
 
 @dataclass(frozen=True)
@@ -29,6 +28,8 @@ class Splitter:
 
     The choice follows from the rows' content, so it is the same for any seed and any order of the file.
     """
+
+    max_eval_rows, max_validation_rows, min_validation_labels = 2000, 1000, 40
 
     def __init__(self, identities: np.ndarray, labels: np.ndarray, groups: np.ndarray | None, tie_equal: bool) -> None:
         count = len(identities)
@@ -103,14 +104,14 @@ class Splitter:
         if not len(evaluation):
             train, evaluation = self._evaluation_rows(train)
         if not had_validation:
-            share = round(min(VALIDATION_SHARE, MAX_VALIDATION_ROWS / len(train)), 6) if share is None else share
+            share = round(min(VALIDATION_SHARE, self.max_validation_rows / len(train)), 6) if share is None else share
             train, validation = self._validation_rows(train, share)
         return Split(train, validation, evaluation, given - len(train) - len(validation) - len(evaluation), share)
 
     def _evaluation_rows(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         with_label = int(self.labelled[rows].sum())
         without = len(rows) - with_label
-        shares = [min(EVAL_SHARE, MAX_EVAL_ROWS / max(1, count)) for count in (with_label, without)]
+        shares = [min(EVAL_SHARE, self.max_eval_rows / max(1, count)) for count in (with_label, without)]
         # A handful of labels cannot give a score, and teach more in training.
         too_few = shares[0] * with_label < MIN_EVAL_LABELS and without > with_label
         kept, held = self.hold_out(rows, 0.0 if too_few else shares[0], shares[1])
@@ -124,9 +125,11 @@ class Splitter:
     def _validation_rows(self, rows: np.ndarray, share: float) -> tuple[np.ndarray, np.ndarray]:
         with_label = rows[self.labelled[rows]]
         # The usual share, not the capped one, says whether labels can be spared.
-        labelled_share = share and max(share, min(VALIDATION_SHARE, MAX_VALIDATION_ROWS / max(1, len(with_label))))
+        labelled_share = share and max(share, min(VALIDATION_SHARE, self.max_validation_rows / max(1, len(with_label))))
         labelled_share = labelled_share if len(with_label) < len(rows) else share
-        enough = labelled_share * len(with_label) >= max(MIN_VALIDATION_LABELS, len(np.unique(self.strata[with_label])))
+        enough = labelled_share * len(with_label) >= max(
+            self.min_validation_labels, len(np.unique(self.strata[with_label]))
+        )
         return self.hold_out(rows, labelled_share if enough else 0.0, share)
 
 

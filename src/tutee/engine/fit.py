@@ -48,6 +48,12 @@ class History:
     losses: list[dict[str, Any]] = field(default_factory=list)
     validations: list[dict[str, Any]] = field(default_factory=list)
 
+    def figures(self) -> dict[str, Any]:
+        """As a report holds it."""
+        return {"steps": self.step} | {
+            name: getattr(self, name) for name in ("best_step", "seconds", "losses", "validations")
+        }
+
 
 def fit(
     objective: Objective,
@@ -165,13 +171,13 @@ class _Run:
         history.validations.append({"step": history.step, **judgement._asdict()})
         if not earlier or judgement.rank > max(earlier):
             history.best_step = history.step
-            self.best = {name: value.to("cpu", copy=True) for name, value in self.objective.state_dict().items()}
+            self.best = {name: value.to("cpu", copy=True) for name, value in self.objective.changing_state().items()}
         elif self.validation.patience is not None:
             history.finished = len(earlier) - earlier.index(max(earlier)) >= self.validation.patience
 
     def finish(self) -> None:
         if self.best:
-            self.objective.load_state_dict(self.best)
+            self.objective.load_state_dict(self.best, strict=False)
         elif not self.history.validations:
             self.history.best_step = self.history.step
         self.history.finished = True
@@ -187,14 +193,16 @@ class _Run:
     def state(self) -> dict[str, Any]:
         self._refuse_divergence(self.recent_loss)
         self._tick()
-        state = {"weights": self.objective.state_dict(), "history": asdict(self.history)}
+        state = {"weights": self.objective.changing_state(), "history": asdict(self.history)}
         if self.history.finished:
             return state
         recent = (float(self.recent_loss), self.recent_steps)
+        state["carried"] = self.objective.carried()
         return {**state, "optimizers": self.updater.state_dict(), "best": self.best, "recent": recent}
 
     def restore(self, state: dict[str, Any]) -> History:
-        self.objective.load_state_dict(state["weights"])
+        self.objective.load_state_dict(state["weights"], strict=False)
+        self.objective.carry(state.get("carried", {}))
         self.history = History(**state["history"])
         if not self.history.finished:
             self.updater.load_state_dict(state["optimizers"])

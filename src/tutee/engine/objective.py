@@ -1,14 +1,14 @@
 """What the loop needs to know about a way of learning."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 
 class Step(NamedTuple):
-    batches: Sequence[Any]
+    batches: Iterable[Any]
     counts: dict[str, float]
     """For each term, the rows or tokens of the whole step. So splitting a step does not change its gradient."""
 
@@ -18,6 +18,19 @@ class Objective(nn.Module, ABC):
 
     weights: dict[str, float]
     """The share of each term in the loss."""
+
+    def carried(self) -> dict[str, Any]:
+        """Plain values that a checkpoint must keep beside the weights, such as samples drawn for later steps."""
+        return {}
+
+    def carry(self, values: dict[str, Any]) -> None:
+        """Take back what `carried` gave."""
+
+    def changing_state(self) -> dict[str, Tensor]:
+        """The buffers and the weights that train, each once."""
+        trained = {name for name, parameter in self.named_parameters() if parameter.requires_grad}
+        others = {name for name, _ in self.named_parameters(remove_duplicate=False)} - trained
+        return {name: value for name, value in self.state_dict().items() if name not in others}
 
     @abstractmethod
     def prepare(self, step: int) -> Step:

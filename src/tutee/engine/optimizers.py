@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +23,11 @@ class Recipe:
     weight_decay: float = 0.0
     clip: float = 0.0
     seed: int = 0
+
+    @classmethod
+    def of(cls, options: Any) -> Self:
+        """From anything with attributes of these names."""
+        return cls(**{name: getattr(options, name) for name in cls.__dataclass_fields__})
 
     def rate_at(self, step: int) -> float:
         """The learning rate of a step, counted from 0."""
@@ -45,6 +50,7 @@ def lazy_embeddings(model: nn.Module, recipe: Recipe) -> Iterator[None]:
         and type(module) is nn.Embedding
         and module.num_embeddings >= LAZY_FROM_ROWS
         and not module.sparse
+        and module.weight.requires_grad
         and uses[module.weight] == 1
     ]
     for table in tables:

@@ -1,16 +1,32 @@
 """Distillation losses as plain functions and modules on tensors, for a training loop of one's own."""
 
 from tutee.losses.balance import GradientBalance, balanced_weight, gradient_balance, pull_ratio
-from tutee.losses.divergences import dist, dkd, forward_kl, jsd, logit_mse, reverse_kl, skew_kl, standardised_kl
+from tutee.losses.divergences import (
+    dist,
+    dkd,
+    draw_tokens,
+    forward_kl,
+    jsd,
+    logit_mse,
+    reverse_kl,
+    sampled_cross_entropy,
+    skew_kl,
+    standardised_kl,
+)
+from tutee.losses.fused import Head, fused_loss
 from tutee.losses.soft_targets import SoftTargetLoss, hard_term, is_labelled, soft_target_loss, soft_term, yes_no_logits
+from tutee.losses.spans import span_divergence
 
 __all__ = [
     "GradientBalance",
+    "Head",
     "SoftTargetLoss",
     "balanced_weight",
     "dist",
     "dkd",
+    "draw_tokens",
     "forward_kl",
+    "fused_loss",
     "gradient_balance",
     "hard_term",
     "is_labelled",
@@ -18,9 +34,11 @@ __all__ = [
     "logit_mse",
     "pull_ratio",
     "reverse_kl",
+    "sampled_cross_entropy",
     "skew_kl",
     "soft_target_loss",
     "soft_term",
+    "span_divergence",
     "standardised_kl",
     "yes_no_logits",
 ]

@@ -9,13 +9,17 @@ import torch
 from torch import Tensor
 
 
-def _widen(logits: Tensor) -> Tensor:
+def widen(logits: Tensor) -> Tensor:
     return logits.to(torch.promote_types(logits.dtype, torch.float32))
+
+
+def _softened(logits: Tensor, temperature: float) -> Tensor:
+    return widen(logits) if temperature == 1 else widen(logits) / temperature
 
 
 def _log_probabilities(logits: Tensor, temperature: float) -> Tensor:
     # The floor turns a masked class (-inf) into probability 0 with a finite logarithm, so 0 * log 0 = 0.
-    return (_widen(logits) / temperature).log_softmax(-1).clamp_min(-1e9)
+    return _softened(logits, temperature).log_softmax(-1).clamp_min(-1e9)
 
 
 def _kl(log_p: Tensor, log_q: Tensor) -> Tensor:
@@ -53,16 +57,33 @@ def skew_kl(student_logits: Tensor, teacher_logits: Tensor, temperature: float =
     return _kl(teacher, _log_mixture(teacher, student, skew))
 
 
+def draw_tokens(teacher_logits: Tensor, draws: int, offsets: Tensor, temperature: float = 1.0) -> Tensor:
+    """Tokens from the teacher's distribution: (..., classes) -> (..., draws). `offsets` are uniform in [0, 1).
+
+    The draws are evenly spaced along the cumulative distribution, so a token's expected count is `draws` times
+    its probability, as with independent draws, and its real count is within one of that.
+    """
+    cumulative = _softened(teacher_logits, temperature).softmax(-1).cumsum(-1)
+    shares = ((torch.arange(draws, device=offsets.device) + offsets[..., None]) / draws).clamp_max(1 - 2**-23)
+    chosen = torch.searchsorted(cumulative, shares.to(cumulative) * cumulative[..., -1:], right=True)
+    return chosen.clamp_max(cumulative.shape[-1] - 1)  # which only logits of NaN reach
+
+
+def sampled_cross_entropy(student_logits: Tensor, drawn: Tensor, temperature: float = 1.0) -> Tensor:
+    """Over the teacher's draws: the forward KL plus a constant, and its gradient (Anshumann et al., 2025)."""
+    return -_softened(student_logits, temperature).log_softmax(-1).gather(-1, drawn).mean(-1)
+
+
 def logit_mse(student_logits: Tensor, teacher_logits: Tensor) -> Tensor:
     """Half the mean squared difference of zero-mean logits: the limit of T² KL (Ba and Caruana, 2014)."""
-    difference = _widen(student_logits) - _widen(teacher_logits)
+    difference = widen(student_logits) - widen(teacher_logits)
     return (difference - difference.mean(-1, keepdim=True)).square().mean(-1) / 2
 
 
 def standardised_kl(student_logits: Tensor, teacher_logits: Tensor, temperature: float = 2.0) -> Tensor:
     """Forward KL between z-scored logits (Sun et al., 2024). With two classes it erases confidence."""
     student, teacher = (
-        torch.nn.functional.layer_norm(_widen(logits), logits.shape[-1:], eps=1e-12)
+        torch.nn.functional.layer_norm(widen(logits), logits.shape[-1:], eps=1e-12)
         for logits in (student_logits, teacher_logits)
     )
     return forward_kl(student, teacher, temperature)

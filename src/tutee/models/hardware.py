@@ -1,15 +1,17 @@
 """The device, and the fastest arithmetic on it. The one part that knows about precision."""
 
 import ctypes
+import gc
 import platform
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
+import psutil
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from tutee.errors import TuteeError, cause
@@ -63,6 +65,66 @@ class Arithmetic:
         if self.device.type == "cpu" and not self.small and _has_onednn():
             return _LinearThroughOneDnn()
         return nullcontext()
+
+
+def cast(parameters: Iterable[Tensor], dtype: torch.dtype) -> None:
+    """Buffers stay as they are: a rotary embedding's frequencies do not survive bf16."""
+    for parameter in parameters:
+        if parameter.is_floating_point():
+            parameter.data = parameter.data.to(dtype)
+
+
+@contextmanager
+def cast_for_now(parameters: Iterable[Tensor], dtype: torch.dtype) -> Iterator[None]:
+    """For inference. The weights come back bit for bit."""
+    kept = {parameter: parameter.data for parameter in parameters}
+    cast(kept, dtype)
+    try:
+        yield
+    finally:
+        for parameter, data in kept.items():
+            parameter.data = data
+
+
+@contextmanager
+def cast_on_use(model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
+    """For inference: each module's weights are cast only while it runs, so the model never stands in memory twice."""
+
+    def run(module: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with cast_for_now(module.parameters(recurse=False), dtype):
+            return forward(*args, **kwargs)
+
+    with ExitStack() as undo:
+        for module in model.modules():
+            if any(parameter.dtype != dtype for parameter in module.parameters(recurse=False)):
+                undo.enter_context(forwarding(module, partial(run, module, module.forward)))
+        yield
+
+
+@contextmanager
+def forwarding(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    """Give a module another `forward` for a block."""
+    earlier = vars(module).get("forward")
+    module.forward = forward
+    try:
+        yield
+    finally:
+        del module.forward
+        if earlier:
+            module.forward = earlier
+
+
+def free_memory(device: torch.device) -> int:
+    return psutil.virtual_memory().available if device.type != "cuda" else torch.cuda.mem_get_info(device)[0]
+
+
+def release_memory() -> None:
+    """Hand back what a dropped model held."""
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Loading transformers classifiers, and giving one a head for other classes."""
 
 import copy
+import json
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -21,7 +22,8 @@ def is_transformers(value: Any) -> bool:
     if "transformers" not in sys.modules:
         return False
     inner = value[0] if isinstance(value, tuple) and len(value) == 2 else value
-    return any(kind.__name__ in ("PreTrainedModel", "TextClassificationPipeline") for kind in type(inner).__mro__)
+    kinds = ("PreTrainedModel", "TextClassificationPipeline", "TextGenerationPipeline", "FillMaskPipeline")
+    return any(kind.__name__ in kinds for kind in type(inner).__mro__)
 
 
 @contextmanager
@@ -40,18 +42,24 @@ def hushed() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def load(source: Any, *, trained: bool, trust_remote_code: bool, spare_tokenizer: Any = None) -> tuple[Any, Any]:
-    """A classifier of Tutee's own in fp32, and its tokenizer. `spare_tokenizer` serves a student that has none."""
+@contextmanager
+def loading(source: Any, what: str) -> Iterator[None]:
     if isinstance(source, str) and source.startswith((".", "/")) and not Path(source).exists():
         raise TuteeError(f"{source} does not exist.")
     with hushed():
         try:
-            model, tokenizer = _load(source, trained, trust_remote_code, spare_tokenizer)
+            yield
         except TuteeError:
             raise
         except Exception as error:  # the hub, safetensors and the configs each raise their own kinds
             name = source if isinstance(source, str) else type(source).__name__
-            raise TuteeError(f"{name} cannot be loaded as a text classifier ({cause(error)}).") from error
+            raise TuteeError(f"{name} cannot be loaded as {what} ({cause(error)}).") from error
+
+
+def load(source: Any, *, trained: bool, trust_remote_code: bool, spare_tokenizer: Any = None) -> tuple[Any, Any]:
+    """A classifier of Tutee's own in fp32, and its tokenizer. `spare_tokenizer` serves a student that has none."""
+    with loading(source, "a text classifier"):
+        model, tokenizer = _load(source, trained, trust_remote_code, spare_tokenizer)
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
     if getattr(model.config, "pad_token_id", None) is None:
@@ -76,10 +84,8 @@ def _load(source: Any, trained: bool, trust: bool, spare_tokenizer: Any) -> tupl
         if trained and loading["missing_keys"]:
             missing = listed(sorted(loading["missing_keys"]), 4)
             raise TuteeError(f"{source} is not a trained classifier: it lacks {missing}. Fine-tune it first.")
-        return model, _tokenizer(source, trust, spare_tokenizer)
-    if isinstance(source, nn.Module):
-        source = source, _tokenizer(str(source.name_or_path), trust, spare_tokenizer)
-    model, tokenizer = copy.deepcopy(source if isinstance(source, tuple) else (source.model, source.tokenizer))
+        return model, tokenizer_of(source, trust, spare_tokenizer)
+    model, tokenizer = own_copy(source, trust, spare_tokenizer)
     if model.base_model is model and not trained:
         encoder, model = model, AutoModelForSequenceClassification.from_config(model.config)
         model.base_model.load_state_dict(encoder.state_dict(), strict=False)
@@ -88,7 +94,19 @@ def _load(source: Any, trained: bool, trust: bool, spare_tokenizer: Any) -> tupl
     return model, tokenizer
 
 
-def _tokenizer(name: str, trust: bool, spare: Any) -> Any:
+def own_copy(source: Any, trust: bool, spare_tokenizer: Any) -> tuple[Any, Any]:
+    """The model and the tokenizer of a model, a pair or a pipeline."""
+    if isinstance(source, nn.Module):
+        source = source, tokenizer_of(str(source.name_or_path), trust, spare_tokenizer)
+    return copy.deepcopy(source if isinstance(source, tuple) else (source.model, source.tokenizer))
+
+
+def settings_text(model: Any) -> str:
+    config = {key: value for key, value in model.config.to_dict().items() if not key.startswith("_")}
+    return json.dumps(config, sort_keys=True, default=str)
+
+
+def tokenizer_of(name: str, trust: bool, spare: Any) -> Any:
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust) if name else None
@@ -125,6 +143,15 @@ def relabel(model: Any, own: Sequence[str], classes: Sequence[str], multi_label:
     model.config.id2label = dict(enumerate(classes))
     model.config.label2id = {name: index for index, name in enumerate(classes)}
     model.config.problem_type = MULTI_LABEL if multi_label else SINGLE_LABEL
+
+
+def stacks(model: nn.Module) -> dict[str, nn.ModuleList]:
+    """The outermost lists of layers, by path: one, or an encoder's and a decoder's."""
+    found: dict[str, nn.ModuleList] = {}
+    for path, module in model.named_modules():
+        if isinstance(module, nn.ModuleList) and not any(path.startswith(f"{outer}.") for outer in found):
+            found[path] = module
+    return found
 
 
 def token_limit(model: Any, tokenizer: Any) -> int:

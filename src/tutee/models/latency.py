@@ -10,7 +10,7 @@ import torch
 SECONDS, MIN_ROUNDS, MAX_ROUNDS = 0.5, 5, 100
 
 
-def median_ms(calls: Sequence[Callable[[], Any]]) -> list[float]:
+def median_ms(calls: Sequence[Callable[[], Any]], min_rounds: int = MIN_ROUNDS) -> list[float]:
     """Each call's median. They take turns, so that a busy moment of the machine hits all alike."""
     times: list[list[float]] = [[] for _ in calls]
     with torch.no_grad():
@@ -21,6 +21,6 @@ def median_ms(calls: Sequence[Callable[[], Any]]) -> list[float]:
                 start = time.perf_counter()
                 call()
                 own.append(time.perf_counter() - start)
-            if round_ + 1 >= MIN_ROUNDS and time.perf_counter() > deadline:
+            if round_ + 1 >= min_rounds and time.perf_counter() > deadline:
                 break
     return [1000 * statistics.median(own) for own in times]

@@ -3,7 +3,10 @@
 import re
 
 from tutee.errors import listed, printable
-from tutee.report.figures import Figures, model_table, row_counts
+from tutee.report import language
+from tutee.report.figures import Figures, is_language, model_table, row_counts
+
+PIPELINES = {"text-classification": "text-classification", "causal-lm": "text-generation", "masked-lm": "fill-mask"}
 
 
 def _text(value: object) -> str:
@@ -14,19 +17,20 @@ def _text(value: object) -> str:
 
 def model_card(report: Figures, usage: str) -> str:
     student, teacher = (_text(report["models"][role]["name"]) for role in ("student", "teacher"))
-    header, *rows = ("| " + " | ".join(map(_text, row)) + " |" for row in model_table(report))
-    how = "trained on labels alone, after a check of" if report["delivered"] == "control" else "distilled from"
+    table = (language.model_table if is_language(report) else model_table)(report)
+    header, *rows = ("| " + " | ".join(map(_text, row)) + " |" for row in table)
+    how = "trained on the data alone, after a check of" if report["delivered"] == "control" else "distilled from"
     lines = [
         "---",
         "tags:",
         "- tutee",
         "- distillation",
-        *["pipeline_tag: text-classification"] * (report["task"] == "text-classification"),
+        *([f"pipeline_tag: {PIPELINES[report['task']]}"] if report["task"] in PIPELINES else []),
         "---",
         f"# A student of {teacher}",
         "",
         f"This is {student}, {how} {teacher} with Tutee {report['tutee']}.",
-        f"Its classes are: {_text(listed(report['classes'], 100))}.",
+        *([f"Its classes are: {_text(listed(report['classes'], 100))}."] if "classes" in report else []),
         "",
         header,
         "|" + "---|" * header.count(" |"),
@@ -34,7 +38,7 @@ def model_card(report: Figures, usage: str) -> str:
         "",
         *(f"- {_text(sentence)}" for sentence in report["verdict"]),
         "",
-        f"{row_counts(report)} Intervals are 95%. Latency is for one typical row on the training machine.",
+        f"{row_counts(report)} Intervals are 95%. Speed is for one typical row on the training machine.",
         "",
         "## Use",
         "",

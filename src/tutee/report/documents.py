@@ -5,7 +5,8 @@ import json
 from pathlib import Path
 from typing import Any, Self
 
-from tutee.report import terminal
+from tutee.report import language, terminal
+from tutee.report.figures import is_language
 from tutee.report.page import render_page
 from tutee.report.verdict import verdict
 
@@ -19,7 +20,7 @@ class Report(dict[str, Any]):
 
     @classmethod
     def with_verdict(cls, figures: dict[str, Any]) -> Self:
-        return cls(verdict=verdict(figures), **figures)
+        return cls(verdict=(language.verdict if is_language(figures) else verdict)(figures), **figures)
 
     def save(self, folder: Path) -> None:
         _write_json(folder / "report.json", self)

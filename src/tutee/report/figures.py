@@ -3,23 +3,31 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tutee.options import METRICS
+from tutee.options import CAUSAL, MASKED, METRICS, SEQ2SEQ
 
 Figures = Mapping[str, Any]
 
 
+def is_language(report: Figures) -> bool:
+    return report["task"] in (CAUSAL, SEQ2SEQ, MASKED)
+
+
 def is_share(metric: str) -> bool:
     """A user's own metric may have any scale, and is not shown as a percentage."""
-    return metric == "agreement" or metric.removesuffix(" agreement") in METRICS
+    return metric in ("agreement", "rouge-l", "exact-match") or metric.removesuffix(" agreement") in METRICS
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:.4g}"
 
 
 def score(value: float | None, metric: str = "accuracy") -> str:
-    return "-" if value is None else f"{value:.1%}" if is_share(metric) else f"{value:.4g}"
+    return "-" if value is None else f"{value:.1%}" if is_share(metric) else _number(value)
 
 
 def points(value: float, metric: str = "accuracy") -> str:
     """A score or a difference without its unit."""
-    return f"{round(100 * value, 1) + 0.0:.1f}" if is_share(metric) else f"{value:.4g}"
+    return f"{round(100 * value, 1) + 0.0:.1f}" if is_share(metric) else _number(value)
 
 
 def unit(metric: str) -> str:
@@ -28,6 +36,11 @@ def unit(metric: str) -> str:
 
 def span(interval: Sequence[float], metric: str = "accuracy") -> str:
     return f"{points(interval[0], metric)} to {points(interval[1], metric)}"
+
+
+def interval_text(model: Figures, metric: str) -> str:
+    interval = span(model["interval"], metric).replace(" to ", "-" if is_share(metric) else " to ")
+    return f"{score(model['score'], metric)} ({interval})"
 
 
 def count(value: int | None) -> str:
@@ -64,8 +77,7 @@ def model_table(report: Figures) -> list[list[str]]:
     agrees = bool(report["models"]["teacher"]) and metric != "agreement"
     table = [["", metric, *["agrees"] * agrees, "parameters", "latency"]]
     for name, model in shown_models(report).items():
-        interval = span(model["interval"], metric).replace(" to ", "-" if is_share(metric) else " to ")
-        scored = f"{score(model['score'], metric)} ({interval})" if by_labels or name != "teacher" else "-"
+        scored = interval_text(model, metric) if by_labels or name != "teacher" else "-"
         table.append(
             [
                 name,
@@ -80,7 +92,9 @@ def model_table(report: Figures) -> list[list[str]]:
 
 def row_counts(report: Figures) -> str:
     rows = report["rows"]
-    parts = [f"{rows['train']:,} for training ({rows['labelled']:,} labelled)"] if rows["train"] else []
+    known = f" ({rows['labelled']:,} {'with answers' if is_language(report) else 'labelled'})"
+    known = "" if is_language(report) and rows["labelled"] == rows["train"] else known
+    parts = [f"{rows['train']:,} for training{known}"] if rows["train"] else []
     names = {
         "mixtures": "mixed from them",
         "validation": "for validation",

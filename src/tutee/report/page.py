@@ -11,9 +11,9 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from markupsafe import Markup
 
 from tutee.errors import counted, printable, shorten
-from tutee.report import figures
+from tutee.report import figures, language
 from tutee.report.charts import Axis, Chart, Series, axis, chart, loss_axis
-from tutee.report.figures import Figures, is_share, points, score, shown_models, span, unit
+from tutee.report.figures import Figures, is_language, is_share, points, score, shown_models, span, unit
 
 LABEL_ROOM = 0.72
 """The share of a whisker's row that lies above it."""
@@ -38,29 +38,35 @@ class Whisker(NamedTuple):
 
 def render_page(report: Figures) -> str:
     roles = {id(own): role for role, own in report["models"].items()}
+    by_teacher = report["reference"] == "teacher" and report["metric"] not in language.LIKELIHOODS
     models = [
-        Model(name, roles[id(own)], own, name != "teacher" or report["reference"] == "labels")
+        Model(name, roles[id(own)], own, name != "teacher" or not by_teacher)
         for name, own in shown_models(report).items()
     ]
     judged = [model for model in models if model.judged]
     training = report.get("training") or {}
-    return _template().render(
-        report=report,
-        metric=report["metric"],
+    shared = {
+        "report": report,
+        "metric": report["metric"],
+        "models": models,
+        "scores": _scores(report, judged),
+        "differences": _differences(report),
+        "learning": [(m, training[m.role], _learning(report, m)) for m in models if m.role in training],
+    }
+    if is_language(report):
+        return _template("language").render(shared, words=language)
+    return _template("classifier").render(
+        shared,
         by_labels=report["reference"] == "labels",
         subject="control" if report.get("delivered") == "control" else "student",
-        models=models,
-        scores=_scores(report, judged),
-        differences=_differences(report),
         hand_over=_hand_over(report),
-        learning=[(m, training[m.role], _learning(report, m)) for m in models if m.role in training],
         calibration=[(model, _calibration(report, model)) for model in judged],
         classes=_classes_worst_first(report),
     )
 
 
 @cache
-def _template() -> Template:
+def _template(name: str) -> Template:
     environment = Environment(
         loader=PackageLoader("tutee.report"),
         autoescape=True,
@@ -74,7 +80,7 @@ def _template() -> Template:
     style = (files("tutee.report") / "templates/page.css").read_text(encoding="utf-8")
     # The policy admits this one style sheet by its hash, so a `style` attribute would have no effect.
     style_hash = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
-    return environment.get_template("page.html.j2", globals={"style": Markup(style), "style_hash": style_hash})
+    return environment.get_template(f"{name}.html.j2", globals={"style": Markup(style), "style_hash": style_hash})
 
 
 def _whiskers(title: str, x: Axis, rows: Sequence[Whisker], *beneath: Series) -> Chart:

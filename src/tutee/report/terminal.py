@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from itertools import pairwise
 
-from tutee.report.figures import Figures, model_table, points, row_counts, score, span, unit
+from tutee.report import language
+from tutee.report.figures import Figures, is_language, model_table, points, row_counts, score, span, unit
 
 ARMS = {
     "no_teacher": "no teacher",
@@ -23,7 +24,13 @@ def _table(rows: Sequence[Sequence[str]], left: int = 2) -> str:
 
 
 def report_text(report: Figures) -> str:
-    return "\n\n".join([_table(model_table(report)), "\n".join(report["verdict"]), row_counts(report)])
+    return "\n\n".join(
+        [
+            _table((language.model_table if is_language(report) else model_table)(report)),
+            "\n".join(report["verdict"]),
+            row_counts(report),
+        ]
+    )
 
 
 def study_text(study: Figures) -> str:

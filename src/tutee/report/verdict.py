@@ -8,28 +8,28 @@ FEW_ROWS = 100
 
 def verdict(report: Figures) -> list[str]:
     parts = (
-        _delivery,
+        delivery,
         _quality,
         _against_teacher,
         _against_control,
         _against_guessing,
-        _teacher_check,
+        teacher_check,
         _hand_over,
         _truncated,
-        _few_rows,
+        few_rows,
     )
     return [sentence for part in parts if (sentence := part(report))]
 
 
-def _delivery(report: Figures) -> str:
+def delivery(report: Figures) -> str:
     if report.get("delivered") != "control":
         return ""
     if "distilled" in report["models"]:
         return "The control clearly beat the distilled student on the validation rows, so it is the model delivered."
-    return "The teacher is not used, so the model delivered is the control, trained on your labels alone."
+    return "The teacher is not used, so the model delivered is the control, trained on your data alone."
 
 
-def _speed(report: Figures) -> str:
+def speed(report: Figures) -> str:
     slow, fast = (report["models"][role]["latency_ms"] for role in ("teacher", "student"))
     if not slow or not fast:
         return ""
@@ -46,24 +46,24 @@ def _quality(report: Figures) -> str:
     if report["reference"] == "teacher":
         also = "" if metric == "agreement" else f" Its {metric} is {own}."
         return (
-            f"The student agrees with the teacher on {score(student['agreement'])} of the rows{_speed(report)}.{also} "
+            f"The student agrees with the teacher on {score(student['agreement'])} of the rows{speed(report)}.{also} "
             "No evaluation row has a label, so this does not say whether either is right."
         )
     if student["score"] >= teacher["score"] or not is_share(metric):
         scores = f"{score(student['score'], metric)} against the teacher's {score(teacher['score'], metric)}"
-        return f"The student scores {scores} in {metric}{_speed(report)}."
+        return f"The student scores {scores} in {metric}{speed(report)}."
     kept = student["score"] / teacher["score"]
-    return f"The student keeps {kept:.{1 if kept > 0.99 else 0}%} of the teacher's {metric}{_speed(report)}."
+    return f"The student keeps {kept:.{1 if kept > 0.99 else 0}%} of the teacher's {metric}{speed(report)}."
 
 
-def _gap(difference: Figures, metric: str) -> str:
+def gap(difference: Figures, metric: str) -> str:
     """Its size and interval, both made positive."""
     sign = 1 if difference["value"] >= 0 else -1
     interval = sorted(sign * bound for bound in difference["interval"])
     return f"{points(abs(difference['value']), metric)}{unit(metric)} ({span(interval, metric)})"
 
 
-def _unclear(difference: Figures, metric: str, between: str) -> str:
+def unclear(difference: Figures, metric: str, between: str) -> str:
     return f"There is no clear difference between {between} ({span(difference['interval'], metric)}{unit(metric)})."
 
 
@@ -72,8 +72,8 @@ def _against_teacher(report: Figures) -> str:
     if difference is None:
         return ""
     if not difference["clear"]:
-        return _unclear(difference, metric, "student and teacher")
-    return f"It is {_gap(difference, metric)} {'above' if difference['value'] > 0 else 'below'} the teacher."
+        return unclear(difference, metric, "student and teacher")
+    return f"It is {gap(difference, metric)} {'above' if difference['value'] > 0 else 'below'} the teacher."
 
 
 def _against_control(report: Figures) -> str:
@@ -87,11 +87,11 @@ def _against_control(report: Figures) -> str:
         else f"training on your {labels} alone"
     )
     if not difference["clear"]:
-        return _unclear(difference, metric, f"distilling and {control}")
+        return unclear(difference, metric, f"distilling and {control}")
     if difference["value"] > 0:
-        return f"The teacher added {_gap(difference, metric)} over {control}."
+        return f"The teacher added {gap(difference, metric)} over {control}."
     remedy = " --teacher-weight 0 trains without it." * (report["delivered"] == "student")
-    return f"The teacher cost {_gap(difference, metric)} against {control}.{remedy}"
+    return f"The teacher cost {gap(difference, metric)} against {control}.{remedy}"
 
 
 def _against_guessing(report: Figures) -> str:
@@ -104,7 +104,7 @@ def _against_guessing(report: Figures) -> str:
     return ""
 
 
-def _teacher_check(report: Figures) -> str:
+def teacher_check(report: Figures) -> str:
     check = report.get("teacher_check")
     return check["reason"] if check and check["rows"] else ""
 
@@ -126,6 +126,6 @@ def _truncated(report: Figures) -> str:
     )
 
 
-def _few_rows(report: Figures) -> str:
+def few_rows(report: Figures, few: int = FEW_ROWS) -> str:
     rows = report["rows"]["scored"]
-    return f"All this rests on {counted(rows, 'evaluation row')}, so it is rough." if rows < FEW_ROWS else ""
+    return f"All this rests on {counted(rows, 'evaluation row')}, so it is rough." if rows < few else ""

@@ -6,20 +6,24 @@ whole, under their own checksum. So runs share a folder without locks, and a dam
 
 import json
 import re
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from hashlib import file_digest
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 from pyarrow import compute
-from xxhash import xxh3_128_hexdigest
+from xxhash import xxh3_128, xxh3_128_hexdigest
 
 from tutee import files, progress
 
 FORMAT = 1
 INFO = "teacher.json"
 MAX_SHARDS = 64
+SHARD_BYTES, SAVE_SECONDS = 64 << 20, 10.0
 _HASH = "[0-9a-f]{32}"
 
 
@@ -27,19 +31,21 @@ def _key_array(keys: np.ndarray) -> pa.Array:
     return pa.Array.from_buffers(pa.binary(keys.itemsize), len(keys), [None, pa.py_buffer(keys.tobytes())])
 
 
-class Cache:
+class Shards:
+    """A folder of tables that each have the column `key`."""
+
     def __init__(self, folder: Path | None) -> None:
         """Without a folder, outputs are kept for this run only."""
         self.folder = folder
         self._shards: dict[str, pa.Table] = {}
 
     @classmethod
-    def of(cls, root: Path, fingerprint: str | None, precision: str) -> "Cache":
+    def of(cls, root: Path, fingerprint: str | None, precision: str) -> Self:
         name = xxh3_128_hexdigest(f"{FORMAT} {fingerprint} {precision}".encode())
         return cls(root / "teachers" / name if fingerprint else None)
 
     @classmethod
-    def all(cls, root: Path) -> list["Cache"]:
+    def all(cls, root: Path) -> list[Self]:
         return [
             cls(path.parent)
             for path in sorted(root.glob(f"teachers/*/{INFO}"))
@@ -62,25 +68,60 @@ class Cache:
         found = sorted(self.folder.glob("*.arrow")) if self.folder else []
         return (path for path in found if re.fullmatch(_HASH, path.stem))
 
-    def _table(self) -> pa.Table | None:
+    def _tables(self) -> list[pa.Table]:
         for path in self.paths():
             if path.stem in self._shards:
                 continue
             try:
-                with pa.memory_map(str(path)) as mapped:
-                    content = mapped.read_buffer()
+                with path.open("rb") as file:  # read, not mapped, so that checking holds no memory
+                    whole = file_digest(file, xxh3_128).hexdigest() == path.stem
+                if whole:
+                    self._map(path)
             except FileNotFoundError:  # another run has merged it into a larger file
-                return self._table()
-            if xxh3_128_hexdigest(memoryview(content)) == path.stem:
-                self._shards[path.stem] = pa.ipc.open_file(content).read_all()
-            else:
+                return self._tables()
+            if not whole:
                 progress.say(f"{path} is damaged, so the teacher answers its rows again.")
                 path.replace(path.with_suffix(".damaged"))
-        return pa.concat_tables(self._shards[name] for name in sorted(self._shards)) if self._shards else None
+        return [self._shards[name] for name in sorted(self._shards)]
+
+    def _map(self, path: Path) -> pa.Table:
+        with pa.memory_map(str(path)) as mapped:
+            self._shards[path.stem] = pa.ipc.open_file(mapped.read_buffer()).read_all()
+        return self._shards[path.stem]
+
+    def _table(self) -> pa.Table | None:
+        return pa.concat_tables(tables) if (tables := self._tables()) else None
 
     def __len__(self) -> int:
         table = self._table()
         return 0 if table is None else compute.count_distinct(table["key"]).as_py()
+
+    def _write(self, table: pa.Table) -> str:
+        sink = pa.BufferOutputStream()
+        with pa.ipc.new_file(sink, table.schema) as writer:
+            writer.write_table(table)
+        content = memoryview(sink.getvalue())
+        name = xxh3_128_hexdigest(content)
+        if self.folder is None:
+            self._shards[name] = table
+        else:
+            with files.replacing(self.folder / f"{name}.arrow") as scratch:
+                scratch.write_bytes(content)
+        return name
+
+    def clear(self) -> None:
+        """Remove the files that the cache wrote, and no others."""
+        self._shards = {}
+        if self.folder is not None and self.folder.is_dir():
+            for path in self.folder.iterdir():
+                if re.fullmatch(rf"{_HASH}\.(arrow|damaged)|\.{_HASH}\.partial|{INFO}", path.name):
+                    path.unlink(missing_ok=True)
+            if not any(self.folder.iterdir()):
+                self.folder.rmdir()
+
+
+class Cache(Shards):
+    """A classifier's logits."""
 
     def width(self) -> int | None:
         table = self._table()
@@ -100,19 +141,6 @@ class Cache:
         rows = pa.FixedSizeListArray.from_arrays(logits.ravel(), logits.shape[1])
         self._write(pa.table({"key": _key_array(keys), "logits": rows}))
 
-    def _write(self, table: pa.Table) -> str:
-        sink = pa.BufferOutputStream()
-        with pa.ipc.new_file(sink, table.schema) as writer:
-            writer.write_table(table)
-        content = memoryview(sink.getvalue())
-        name = xxh3_128_hexdigest(content)
-        if self.folder is None:
-            self._shards[name] = table
-        else:
-            with files.replacing(self.folder / f"{name}.arrow") as scratch:
-                scratch.write_bytes(content)
-        return name
-
     def compact(self) -> None:
         """Merge many small files into one, which is written before they are removed."""
         table = self._table()
@@ -122,12 +150,54 @@ class Cache:
             for name in old:
                 (self.folder / f"{name}.arrow").unlink(missing_ok=True)
 
-    def clear(self) -> None:
-        """Remove the files that the cache wrote, and no others."""
-        self._shards = {}
-        if self.folder is not None and self.folder.is_dir():
-            for path in self.folder.iterdir():
-                if re.fullmatch(rf"{_HASH}\.(arrow|damaged)|\.{_HASH}\.partial|{INFO}", path.name):
-                    path.unlink(missing_ok=True)
-            if not any(self.folder.iterdir()):
-                self.folder.rmdir()
+
+class RaggedCache(Shards):
+    """Bytes of any length for each row. What is put is written within seconds, as long as the disk has room."""
+
+    def keeping(self, facts: dict[str, Any], has_room: Callable[[int], bool]) -> Self:
+        self._facts, self._has_room, self.full = facts, has_room, False
+        self._waiting: dict[bytes, bytes] = {}
+        self._waiting_bytes, self._written_at = 0, time.monotonic()
+        self._index: dict[bytes, tuple[pa.ChunkedArray, int]] = {}
+        for table in self._tables():
+            self._learn(table)
+        return self
+
+    def _learn(self, table: pa.Table) -> None:
+        values = table["values"]
+        self._index.update((key, (values, row)) for row, key in enumerate(table["key"].to_pylist()))
+
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._index
+
+    def get(self, key: bytes) -> bytes | None:
+        place = self._index.get(key)
+        return None if place is None else place[0][place[1]].as_py()
+
+    def put(self, key: bytes, values: bytes) -> None:
+        self._waiting[key] = values
+        self._waiting_bytes += len(values)
+        if self._waiting_bytes >= SHARD_BYTES or time.monotonic() - self._written_at >= SAVE_SECONDS:
+            self._flush()
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """What was put in the block is kept, however the block ends."""
+        try:
+            yield
+        finally:
+            self._flush()
+
+    def _flush(self) -> None:
+        rows, size = self._waiting, self._waiting_bytes
+        self._waiting, self._waiting_bytes, self._written_at = {}, 0, time.monotonic()
+        self.full = self.full or (bool(rows) and not self._has_room(size))
+        if rows and not self.full:
+            assert self.folder is not None
+            columns = {"key": pa.array(rows, pa.binary(16)), "values": pa.array(rows.values(), pa.large_binary())}
+            try:
+                self.note(**self._facts)
+                self._learn(self._map(self.folder / f"{self._write(pa.table(columns))}.arrow"))
+            except OSError as error:
+                progress.say(f"{self.folder} cannot be written ({error.strerror}), so no more is cached.")
+                self.full = True

@@ -5,16 +5,17 @@ from typing import Any
 
 from tutee.errors import TuteeError
 from tutee.options import CacheOptions, ClearOptions
-from tutee.teachers.cache import Cache
+from tutee.teachers.cache import Shards
 
 
-def _entry(cache: Cache) -> dict[str, Any]:
+def _entry(cache: Shards) -> dict[str, Any]:
     info = cache.info
     assert isinstance(cache.folder, Path)
     return {
         "id": cache.folder.name[:8],
         "teacher": info.get("name", "?"),
         "precision": info.get("precision", "?"),
+        "holds": info.get("holds", "logits"),
         "paid": info.get("paid", True),
         "rows": len(cache),
         "bytes": sum(path.stat().st_size for path in cache.paths()),
@@ -23,13 +24,13 @@ def _entry(cache: Cache) -> dict[str, Any]:
 
 def list_cache(**given: Any) -> list[dict[str, Any]]:
     """An entry for each teacher and precision in the cache."""
-    return [_entry(cache) for cache in Cache.all(CacheOptions.parse(given).cache_folder())]
+    return [_entry(cache) for cache in Shards.all(CacheOptions.parse(given).cache_folder())]
 
 
 def clear_cache(**given: Any) -> list[dict[str, Any]]:
     """Remove stored outputs and return their entries. A callable's, which may have cost money, need `paid=True`."""
     options = ClearOptions.parse(given)
-    entries = [(cache, _entry(cache)) for cache in Cache.all(options.cache_folder())]
+    entries = [(cache, _entry(cache)) for cache in Shards.all(options.cache_folder())]
     chosen = [(cache, entry) for cache, entry in entries if options.teacher in (None, entry["id"], entry["teacher"])]
     if options.teacher and not chosen:
         raise TuteeError(f"The cache has no teacher {options.teacher}. See `tutee cache list`.")

@@ -9,41 +9,56 @@ from tutee import progress
 from tutee.metrics import predictions
 from tutee.options import EvaluateOptions
 from tutee.report import Report
+from tutee.workflows.language import use
+from tutee.workflows.language.scene import language_kind
 from tutee.workflows.measure import Pair, check_metric, choose_metric, disputed_labels, measure, reference
+from tutee.workflows.opening import Named
 from tutee.workflows.output import Output
-from tutee.workflows.predict import model_logits, open_scene
+from tutee.workflows.predict import its_run, model_logits, open_scene
+from tutee.workflows.scene import teachers_of
 
 
 def evaluate(model: Any, data: Any = None, teacher: Any = None, **given: Any) -> Report:
     """Score a model on labelled rows, or against a teacher. `model` may be the `Result` of `distill`."""
     began = time.perf_counter()
     options = EvaluateOptions.parse({"model": model, "data": data, "teacher": teacher, **given})
-    check_metric(options.metric)
     with progress.silenced(options.quiet), Output.claim(options.out, "evaluate", options.overwrite) as output:
         if output:
             output.refuse_foreign(list(Report.FILES))
-        scene, threshold = open_scene(options, options.teacher, "teacher", "data")
-        rows, labels = np.arange(len(scene.rows)), scene.labels
-        truncated = scene.count_truncated(scene.models)
-        asked = time.perf_counter()
-        logits = {"teacher": scene.teacher_logits(rows)} if scene.teachers else {}
-        teacher_seconds = time.perf_counter() - asked
-        _, truth = reference(labels, predictions(logits["teacher"], scene.multi_label) if logits else None)
-        logits["student"] = model_logits(scene)
-        metric = choose_metric(options.metric, truth, len(scene.classes))
-        figures = measure(scene, metric, rows, logits, {"student": scene.models[0]})
-        if scene.teachers:
-            figures["hand_over"] = Pair(metric, labels, logits["student"], logits["teacher"]).hand_over(threshold)
-            figures["disputed"] = disputed_labels(scene, rows, logits["teacher"])
-        figures |= {
-            "teacher_weight": None,
-            "rows": {"train": 0, "labelled": 0, **figures["rows"], "truncated": truncated},
-            "teacher_rows_computed": scene.teacher.computed,
-            "seconds": {"teacher": teacher_seconds, "train": 0.0, "total": time.perf_counter() - began},
-            "device": str(scene.device),
-            "notes": scene.notes,
-        }
-        report = Report.with_verdict(figures)
+        named, teachers = Named.of(options.model, "model"), teachers_of(options.teacher, "teacher")
+        if kind := language_kind([named], options.task):
+            their_kind = language_kind(teachers, None) or kind
+            report = use.evaluate(
+                options, their_kind, named, next(iter(teachers), None), its_run(model, named)[1], began
+            )
+        else:
+            report = _evaluate_classifier(options, named, teachers, began)
         if output:
             output.publish(report.save, finished=True)
     return report
+
+
+def _evaluate_classifier(options: EvaluateOptions, named: Named, teachers: list[Named], began: float) -> Report:
+    check_metric(options.metric)
+    scene, threshold = open_scene(options, named, teachers, "data")
+    rows, labels = np.arange(len(scene.rows)), scene.labels
+    truncated = scene.count_truncated(scene.models)
+    asked = time.perf_counter()
+    logits = {"teacher": scene.teacher_logits(rows)} if scene.teachers else {}
+    teacher_seconds = time.perf_counter() - asked
+    _, truth = reference(labels, predictions(logits["teacher"], scene.multi_label) if logits else None)
+    logits["student"] = model_logits(scene)
+    metric = choose_metric(options.metric, truth, len(scene.classes))
+    figures = measure(scene, metric, rows, logits, {"student": scene.models[0]})
+    if scene.teachers:
+        figures["hand_over"] = Pair(metric, labels, logits["student"], logits["teacher"]).hand_over(threshold)
+        figures["disputed"] = disputed_labels(scene, rows, logits["teacher"])
+    figures |= {
+        "teacher_weight": None,
+        "rows": {"train": 0, "labelled": 0, **figures["rows"], "truncated": truncated},
+        "teacher_rows_computed": scene.teacher.computed,
+        "seconds": {"teacher": teacher_seconds, "train": 0.0, "total": time.perf_counter() - began},
+        "device": str(scene.device),
+        "notes": scene.notes,
+    }
+    return Report.with_verdict(figures)

@@ -96,12 +96,12 @@ class Lesson:
         times = validations or int(np.clip(affordable, 3, 20))
         history = fit(
             SoftTargets(model, batches, sampler, self.targets(teacher_weight)),
-            Recipe(**{name: getattr(options, name) for name in Recipe.__dataclass_fields__}),
+            Recipe.of(options),
             model.arithmetic(options.precision),
             validation=Validation(partial(judge, model), times, patience) if judge else None,
             stop_at=stop_at,
             checkpoint_path=checkpoint,
-            checkpoint_seconds=options.checkpoint_seconds,
+            checkpoint_seconds=60 if options.checkpoint_seconds is None else options.checkpoint_seconds,
             label=label,
         )
         return Trained(model, history)

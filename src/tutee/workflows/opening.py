@@ -44,6 +44,8 @@ class Named:
     def of(cls, given: Any, option: str) -> "Named":
         if isinstance(trained := getattr(given, "classifier", None), Classifier):  # the result of a run
             return cls(option, trained.name, trained)
+        if hasattr(given, "recipe") and hasattr(given, "student"):  # that of a run of language models
+            return cls(option, given.report["models"]["student"]["name"], (given.student, given.tokenizer))
         return cls(option, given, specs.model(given, option))
 
     @property

@@ -38,18 +38,40 @@ NEED_SEVERAL_CLASSES = {
 }
 
 
+def check_own_loss(loss: Any, classes: int, multi_label: bool = False) -> None:
+    student, teacher = torch.arange(14.0 * classes).sin().view(2, 7, -1)
+    pair = [student.clone().requires_grad_(), teacher]
+    pair = [yes_no_logits(logits) for logits in pair] if multi_label else pair
+    labels = torch.zeros(pair[0].shape[:-1], dtype=torch.long)
+    try:
+        soft_term(pair[0], pair[1], 2.0, specs.function(loss, "loss"), labels).sum().backward()
+    except (TypeError, RuntimeError, AttributeError, ValueError) as error:
+        raise TuteeError(
+            f"--loss must turn (student_logits, teacher_logits) into a value a row ({cause(error)})."
+        ) from error
+
+
+def open_teachers(options: TrainOptions) -> list[Named]:
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise TuteeError("Tutee trains in one process. Run it without torchrun or accelerate launch.")
+    with seeded(0):  # a factory's random weights must not depend on what ran before
+        teachers = teachers_of(options.teacher, "teacher")
+    if not teachers:
+        raise TuteeError("--teacher is an empty list. Give at least one.")
+    return teachers
+
+
+def open_student(options: TrainOptions) -> Named | None:
+    with seeded(options.seed):
+        return None if options.student is None else Named.of(options.student, "student")
+
+
 class Plan:
     """Making one checks all the input, and costs at most one row of the teacher's."""
 
-    def __init__(self, options: TrainOptions) -> None:
-        if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-            raise TuteeError("Tutee trains in one process. Run it without torchrun or accelerate launch.")
+    def __init__(self, options: TrainOptions, teachers: Sequence[Named]) -> None:
         check_metric(options.metric)
-        with seeded(0):  # a factory's random weights must not depend on what ran before
-            teachers = teachers_of(options.teacher, "teacher")
-            student = None if options.student is None else Named.of(options.student, "student")
-        if not teachers:
-            raise TuteeError("--teacher is an empty list. Give at least one.")
+        student = open_student(options)
         self.scene = scene = Scene(options, teachers, student=student, data={r: getattr(options, r) for r in ROLES})
         self.cases = scene.cases | student_cases(scene, student)
         options.refuse_idle(self.cases)
@@ -85,16 +107,7 @@ class Plan:
             if loss in NEED_SEVERAL_CLASSES and len(scene.classes) == 2:
                 scene.note(f"With two classes {loss} loses some of its point: {NEED_SEVERAL_CLASSES[loss]}.")
             if loss not in LOSSES:
-                student, teacher = torch.arange(14.0 * len(scene.classes)).sin().view(2, 7, -1)
-                pair = [student.clone().requires_grad_(), teacher]
-                pair = [yes_no_logits(logits) for logits in pair] if scene.multi_label else pair
-                labels = torch.zeros(pair[0].shape[:-1], dtype=torch.long)
-                try:
-                    soft_term(pair[0], pair[1], 2.0, specs.function(loss, "loss"), labels).sum().backward()
-                except (TypeError, RuntimeError, AttributeError, ValueError) as error:
-                    raise TuteeError(
-                        f"--loss must turn (student_logits, teacher_logits) into a value a row ({cause(error)})."
-                    ) from error
+                check_own_loss(loss, len(scene.classes), scene.multi_label)
 
     def _given_class_weights(self) -> np.ndarray | None:
         given, classes = self.options.class_weight, self.scene.classes

@@ -1,4 +1,4 @@
-"""`tutee predict`: a label and a confidence for each row."""
+"""`tutee predict`: a label and a confidence, or a completion, for each row."""
 
 import json
 import os
@@ -13,17 +13,19 @@ from tutee import progress
 from tutee.data.labels import class_order
 from tutee.errors import TuteeError, counted
 from tutee.metrics import confidences, predictions
-from tutee.models import hub
+from tutee.models import hub, loading
 from tutee.models.predictor import gather
 from tutee.options import EvaluateOptions, PredictOptions
 from tutee.workflows import run_file
+from tutee.workflows.language import use
+from tutee.workflows.language.scene import language_kind
 from tutee.workflows.measure import class_names
 from tutee.workflows.opening import Named, open_saved, read_json
 from tutee.workflows.scene import Scene, teachers_of
 
 
 def predict(model: Any, data: Any = None, **given: Any) -> list[dict[str, Any]]:
-    """A `{"label", "confidence"}` for each row, in order. `model` may be the `Result` of `distill`.
+    """A `{"label", "confidence"}` or a `{"completion"}` for each row, in order. `model` may be a run's `Result`.
 
     With `fallback=teacher`, the teacher answers the rows below the threshold, and `"model"` says who answered.
     """
@@ -31,7 +33,10 @@ def predict(model: Any, data: Any = None, **given: Any) -> list[dict[str, Any]]:
     if options.threshold is not None and options.fallback is None:
         raise TuteeError("--threshold does nothing without --fallback. Leave it out.")
     with progress.silenced(options.quiet):
-        scene, threshold = open_scene(options, options.fallback, "fallback", "unlabelled")
+        named = Named.of(options.model, "model")
+        if kind := language_kind([named], None):
+            return use.predict(options, kind, named, its_run(options.model, named)[1])
+        scene, threshold = open_scene(options, named, teachers_of(options.fallback, "fallback"), "unlabelled")
         threshold = threshold if options.threshold is None else options.threshold
         if scene.teachers and threshold is None:
             raise TuteeError("The model has no report with a hand-over threshold. Give one with --threshold.")
@@ -63,20 +68,25 @@ def load(folder: str | os.PathLike[str], factory: Any = None) -> Any:
     named = Named.of(folder, "model")
     if named.saved:
         return open_saved(Path(named.found), named.saved, factory, device=torch.device("cpu")).model
+    if kind := language_kind([named], None):
+        return loading.load(named.found, kind, trust_remote_code=False)[0].eval()
     return hub.load(named.found, trained=True, trust_remote_code=False)[0]
 
 
-def open_scene(
-    options: PredictOptions | EvaluateOptions, teacher: Any, teacher_option: str, role: str
-) -> tuple[Scene, float | None]:
-    """The scene around a trained model, and the hand-over threshold that its run chose."""
-    model = Named.of(options.model, "model")
-    report, recipe = (getattr(options.model, part, {}) for part in ("report", "recipe"))
+def its_run(given: Any, model: Named) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The report and the options of the run that made a model; empty if Tutee did not."""
     if isinstance(model.found, str) and Path(model.found, "run.yaml").is_file():
-        report, recipe = read_json(Path(model.found, "report.json")), run_file.read(Path(model.found, "run.yaml"))
+        return read_json(Path(model.found, "report.json")), run_file.read(Path(model.found, "run.yaml"))
+    return getattr(given, "report", {}), getattr(given, "recipe", {})
+
+
+def open_scene(
+    options: PredictOptions | EvaluateOptions, model: Named, teachers: list[Named], role: str
+) -> tuple[Scene, float | None]:
+    """The scene around a trained classifier, and the hand-over threshold that its run chose."""
+    report, recipe = its_run(options.model, model)
     if options.factory is not None and "layers" not in model.saved:
         raise TuteeError("--factory does nothing here: it needs the folder of a plain module. Leave it out.")
-    teachers = teachers_of(teacher, teacher_option)
     scene = Scene(options, teachers, model=model, data={role: options.data}, recipe=recipe)
     options.refuse_idle(scene.cases)
     return scene, report.get("hand_over", {}).get("threshold")

@@ -1,16 +1,24 @@
 """Whether an unfinished run in the output folder is this run."""
 
-from typing import Any
+from functools import partial
+from typing import Any, Protocol
 
 from tutee.errors import TuteeError, flag, listed
 from tutee.options import TrainOptions
 from tutee.workflows import run_file
 from tutee.workflows.output import Output
-from tutee.workflows.planning import Plan
 
-MEASURED = ("student_layers", "teacher_precision", "precision", "optimizer")
+MEASURED = ("student_layers", "kept_layers", "teacher_cache", "teacher_precision", "precision", "optimizer")
 """Options that the machine helps to decide, and that a resumed run therefore takes over."""
 BY_CONTENT = ("teacher", "data", "unlabelled", "eval_data", "validation_data")
+
+
+class Plan(Protocol):
+    asked: TrainOptions
+    cases: set[str]
+
+    @property
+    def identity(self) -> dict[str, str | None]: ...
 
 
 def _deciding(options: TrainOptions) -> dict[str, Any]:
@@ -19,9 +27,18 @@ def _deciding(options: TrainOptions) -> dict[str, Any]:
     return run_file.plain(options, [name for name in names if name not in BY_CONTENT])
 
 
-def remember(output: Output, plan: Plan, resolved: TrainOptions, weighing: dict[str, Any]) -> None:
-    options = {"asked": _deciding(plan.asked), "resolved": _deciding(resolved)}
-    output.remember({**options, "identity": plan.identity, "weighing": weighing})
+def begin(
+    output: Output | None, plan: Plan, resolved: TrainOptions, weighing: dict[str, Any], fresh: bool
+) -> dict[str, Any]:
+    """The content of run.yaml. A `fresh` run also writes down all that a resumed one must take over."""
+    recipe = run_file.plain(resolved, resolved.applicable(plan.cases))
+    del recipe["overwrite"], recipe["quiet"]
+    if output and fresh:
+        options = {"asked": _deciding(plan.asked), "resolved": _deciding(resolved)}
+        output.remember({**options, "identity": plan.identity, "weighing": weighing})
+        if not output.finished:
+            output.publish(partial(run_file.write, values=recipe), finished=False)
+    return recipe
 
 
 def recall(output: Output | None, plan: Plan) -> tuple[dict[str, Any], dict[str, Any] | None]:
@@ -31,7 +48,9 @@ def recall(output: Output | None, plan: Plan) -> tuple[dict[str, Any], dict[str,
         return {}, None
     asked, before = _deciding(plan.asked), earlier["asked"]
     changed = [f"{flag(n)} {before.get(n, 'left out')}" for n in asked | before if asked.get(n) != before.get(n)]
-    if not changed or asked == earlier["resolved"]:  # the second when its run.yaml is run
+    useful = plan.asked.applicable(plan.cases)
+    is_its_run_file = all(asked.get(name) == earlier["resolved"].get(name) for name in useful)
+    if not changed or is_its_run_file:
         changed = [what for what, own in plan.identity.items() if own != earlier["identity"][what]]
     if changed and not plan.asked.overwrite:
         raise TuteeError(

@@ -35,16 +35,7 @@ def run_figures(plan: Plan, lesson: Lesson, trained: dict[str, Trained], weighin
         "loss": run_file.plain(options, ["loss"])["loss"],
         "hand_over": pair.hand_over(threshold),
         "disputed": disputed_labels(scene, used, lesson.teacher_logits[used]),
-        "training": {
-            role: {
-                "steps": t.history.step,
-                "best_step": t.history.best_step,
-                "seconds": t.history.seconds,
-                "losses": t.history.losses,
-                "validations": t.history.validations,
-            }
-            for role, t in trained.items()
-        },
+        "training": {role: own.history.figures() for role, own in trained.items()},
         "rows": {
             "train": len(split.train),
             "labelled": len(lesson.with_labels(split.train)),

@@ -124,6 +124,7 @@ class Scene:
         """Which kinds of option do anything here."""
         kinds = {type(teacher) for teacher in self.teachers}
         holds = {
+            case.WITH_CLASSES: True,
             case.WITH_TEXT: text,
             case.WITH_COLUMNS: isinstance(self.rows.inputs, Table),
             case.WITH_CALLABLE: FunctionTeacher in kinds,

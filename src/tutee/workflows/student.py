@@ -1,5 +1,7 @@
 """The untrained student: the user's, one cut from the teacher, or a stated default."""
 
+import copy
+
 import numpy as np
 
 from tutee import options as case
@@ -38,12 +40,8 @@ def layers_to_keep(scene: Scene, options: TrainOptions) -> int:
     assert isinstance(teacher, TextClassifier)
     if options.student_layers:
         return options.student_layers
-    if budget := options.student_parameters:
-        layers = cut.deepest(teacher.model, lambda model: model.num_parameters() <= budget)
-        if layers is None:
-            least = cut.cut(teacher.model, 1).num_parameters()
-            raise TuteeError(f"One layer of the teacher has {least:,} parameters. Raise --student-parameters.")
-        return layers
+    if options.student_parameters:
+        return cut.within_parameters(teacher.model, options.student_parameters)
     speedup, row = options.speedup or DEFAULT_SPEEDUP, scene.rows.inputs.typical()
 
     def measured(model: object) -> float:
@@ -53,7 +51,7 @@ def layers_to_keep(scene: Scene, options: TrainOptions) -> int:
     layers = cut.deepest(teacher.model, lambda model: measured(model) >= speedup)
     if layers is None:
         reached = (
-            f"One layer of the teacher is {measured(cut.cut(teacher.model, 1)):.1f} times faster, not {speedup:g}."
+            f"One layer of the teacher is {measured(cut.view(teacher.model, [0])):.1f} times faster, not {speedup:g}."
         )
         if options.speedup:
             raise TuteeError(f"{reached} Lower --speedup, or name a narrower model with --student.")
@@ -69,7 +67,7 @@ def new_student(scene: Scene, options: TrainOptions, training_rows: np.ndarray) 
         if options.student is None and isinstance(teacher, TextClassifier):
             layers = layers_to_keep(scene, options)
             name = f"{teacher.name}, cut to {layers} of {cut.depth(teacher.model)} layers"
-            student: object = teacher.with_model(cut.cut(teacher.model, layers), name)
+            student: object = teacher.with_model(copy.deepcopy(cut.view(teacher.model, range(layers))), name)
         elif options.student is None and not text:
             model = new_mlp(inputs.take(training_rows), classes, scene.multi_label, teacher.size()[0])
             student = MLPClassifier(model, "MLP", scene.device)

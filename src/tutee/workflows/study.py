@@ -20,10 +20,11 @@ from tutee.report import Study
 from tutee.report.terminal import ARMS
 from tutee.workflows import run_file
 from tutee.workflows.control import labelled_steps, train_control
+from tutee.workflows.language.scene import language_kind
 from tutee.workflows.lesson import Lesson
 from tutee.workflows.measure import FORMAT
 from tutee.workflows.output import Output
-from tutee.workflows.planning import Plan
+from tutee.workflows.planning import Plan, open_teachers
 from tutee.workflows.student import new_student
 from tutee.workflows.weighting import choose_weight, neutral_sample, weight_for
 
@@ -47,7 +48,9 @@ def study(
     with progress.silenced(options.quiet), learning(), Output.claim(options.out, "study", options.overwrite) as output:
         if output:
             output.refuse_foreign(list(Study.FILES))
-        plan = Plan(options)
+        if language_kind(teachers := open_teachers(options), options.task):
+            raise TuteeError("`tutee study` is for classifiers. For a language model, `tutee train` gives the control.")
+        plan = Plan(options, teachers)
         plan.check_losses(options.losses)
         _refuse_too_few_labels(plan, options)
         plan.settle({})

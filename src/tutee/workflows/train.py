@@ -2,7 +2,6 @@
 
 import os
 import time
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,27 +15,15 @@ from tutee.report import Report, model_card
 from tutee.tasks.classifier import Classifier
 from tutee.workflows import resume, run_file
 from tutee.workflows.control import train_control
+from tutee.workflows.language.scene import language_kind
+from tutee.workflows.language.train import train as train_language_model
 from tutee.workflows.lesson import Lesson, Trained
+from tutee.workflows.opening import Named
 from tutee.workflows.output import Output
-from tutee.workflows.planning import Plan
+from tutee.workflows.planning import Plan, open_teachers
+from tutee.workflows.result import Result
 from tutee.workflows.run_report import run_figures
 from tutee.workflows.weighting import choose_weight
-
-
-@dataclass(frozen=True)
-class Result:
-    student: Any = field(repr=False)
-    """The trained torch module, in eval mode."""
-    report: Report
-    """The content of report.json."""
-    tokenizer: Any = field(repr=False)
-    """The student's, if it reads text."""
-    recipe: dict[str, Any] = field(repr=False)
-    """The content of run.yaml."""
-    classifier: Classifier = field(repr=False)
-
-    def _repr_html_(self) -> str:
-        return self.report._repr_html_()
 
 
 def distill(teacher: Any = None, student: Any = None, **options: Any) -> Result:
@@ -56,34 +43,36 @@ def train(file: str | os.PathLike[str] | None = None, /, **given: Any) -> Result
     options = TrainOptions.parse(run_file.merged(file, given))
     _refuse_own_input(options)
     with progress.silenced(options.quiet), learning(), Output.claim(options.out, "train", options.overwrite) as output:
-        plan = Plan(options)
-        loaded = time.perf_counter()
-        measured, earlier_weighing = resume.recall(output, plan)
-        plan.settle(measured)
-        if output:
-            output.rehearse(plan.student.save, ["run.yaml", "README.md", *Report.FILES])
+        teachers = open_teachers(options)
+        if kind := language_kind(teachers, options.task):
+            return train_language_model(options, kind, teachers[0], output, began)
+        return _train_classifier(options, teachers, output, began)
 
-        lesson = plan.lesson()
-        weighing = earlier_weighing or choose_weight(lesson, plan.scene.classes, options.model_fields_set)
-        progress.say(weighing["reason"])
-        lesson = lesson.changed(**weighing["changes"])
-        resolved = lesson.options.replace(teacher_weight=weighing["weight"])
-        recipe = run_file.plain(resolved, resolved.applicable(plan.cases))
-        del recipe["overwrite"], recipe["quiet"]
-        if output and not earlier_weighing:
-            resume.remember(output, plan, resolved, weighing)
-            if not output.finished:
-                output.publish(partial(run_file.write, values=recipe), finished=False)
 
-        trained = _teach(lesson, weighing["weight"], output, recipe)
-        training_seconds = time.perf_counter() - loaded - plan.teacher_seconds
+def _train_classifier(options: TrainOptions, teachers: list[Named], output: Output | None, began: float) -> Result:
+    plan = Plan(options, teachers)
+    loaded = time.perf_counter()
+    measured, earlier_weighing = resume.recall(output, plan)
+    plan.settle(measured)
+    if output:
+        output.rehearse(plan.student.save, ["run.yaml", "README.md", *Report.FILES])
 
-        figures = run_figures(plan, lesson, trained, weighing)
-        seconds = {"teacher": plan.teacher_seconds, "train": training_seconds, "total": time.perf_counter() - began}
-        report = Report.with_verdict({**figures, "seconds": seconds})
-        delivered = trained["student"].model
-        if output:
-            output.publish(partial(_save, student=delivered, recipe=recipe, report=report), finished=True)
+    lesson = plan.lesson()
+    weighing = earlier_weighing or choose_weight(lesson, plan.scene.classes, options.model_fields_set)
+    progress.say(weighing["reason"])
+    lesson = lesson.changed(**weighing["changes"])
+    resolved = lesson.options.replace(teacher_weight=weighing["weight"])
+    recipe = resume.begin(output, plan, resolved, weighing, fresh=not earlier_weighing)
+
+    trained = _teach(lesson, weighing["weight"], output, recipe)
+    training_seconds = time.perf_counter() - loaded - plan.teacher_seconds
+
+    figures = run_figures(plan, lesson, trained, weighing)
+    seconds = {"teacher": plan.teacher_seconds, "train": training_seconds, "total": time.perf_counter() - began}
+    report = Report.with_verdict({**figures, "seconds": seconds})
+    delivered = trained["student"].model
+    if output:
+        output.publish(partial(_save, student=delivered, recipe=recipe, report=report), finished=True)
     return Result(delivered.model, report, getattr(delivered, "tokenizer", None), recipe, delivered)
 
 

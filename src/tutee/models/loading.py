@@ -1,0 +1,123 @@
+"""Telling a language model from its config, and loading it."""
+
+import copy
+import json
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import hf_hub_download
+from torch import nn
+
+from tutee.errors import TuteeError, listed
+from tutee.models import hub
+from tutee.options import CAUSAL, MASKED, SEQ2SEQ
+
+SHAPES = ("tiny", "tinyllama")
+"""The configs that come with Tutee."""
+AUTO_CLASSES = {CAUSAL: "AutoModelForCausalLM", SEQ2SEQ: "AutoModelForSeq2SeqLM", MASKED: "AutoModelForMaskedLM"}
+ADAPTER = "adapter_config.json"
+
+
+def _config(source: str) -> dict[str, Any]:
+    """Read without transformers, which takes seconds to import. Loading reports what is wrong with it."""
+    path = Path(source)
+    try:
+        if (path / ADAPTER).is_file():
+            return _config(json.loads((path / ADAPTER).read_bytes())["base_model_name_or_path"])
+        found = (
+            path
+            if path.is_file()
+            else path / "config.json"
+            if path.is_dir()
+            else hf_hub_download(source, "config.json")
+        )
+        return dict(json.loads(Path(found).read_bytes()))
+    except Exception:
+        return {}
+
+
+def kind_of(source: Any) -> str | None:
+    """Which kind of language model this is, if any."""
+    if isinstance(source, str):
+        config = _config(str(config_file(source) or source))
+        names = config.get("architectures") or []
+        two_parts = config.get("is_encoder_decoder") or "decoder_start_token_id" in config
+    elif hub.is_transformers(source):
+        model: Any = (
+            source[0] if isinstance(source, tuple) else source if isinstance(source, nn.Module) else source.model
+        )
+        names, two_parts = [kind.__name__ for kind in type(model).__mro__], model.config.is_encoder_decoder
+    else:
+        return None
+    if any(name.endswith(("ForMaskedLM", "ForPreTraining")) for name in names):
+        return MASKED
+    if any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in names):
+        return CAUSAL
+    if any(name.endswith(("ForConditionalGeneration", "MTModel")) for name in names):
+        return SEQ2SEQ if two_parts else CAUSAL
+    return None
+
+
+def config_file(source: Any) -> Path | None:
+    """The file, if this stands for fresh weights."""
+    if isinstance(source, str) and source in SHAPES and not Path(source).exists():
+        return Path(str(files("tutee.students") / f"shapes/{source}.json"))
+    return Path(source) if isinstance(source, str) and Path(source).is_file() else None
+
+
+def load(source: Any, kind: str, trust_remote_code: bool, spare_tokenizer: Any = None) -> tuple[Any, Any]:
+    """A model of Tutee's own, in the type that it was stored in, and its tokenizer.
+
+    Only a student has a `spare_tokenizer`, and may lack weights.
+    """
+    with hub.loading(source, f"a {kind.removesuffix('-lm')} language model"):
+        import transformers
+
+        auto = getattr(transformers, AUTO_CLASSES[kind])
+        if spare_tokenizer is not None and (path := config_file(source)):
+            return _fresh(auto, path, kind, spare_tokenizer, trust_remote_code), copy.deepcopy(spare_tokenizer)
+        if isinstance(source, str) and Path(source, ADAPTER).is_file():
+            return _with_adapters(auto, source, trust_remote_code), hub.tokenizer_of(source, trust_remote_code, None)
+        if isinstance(source, str):
+            model, report = auto.from_pretrained(source, output_loading_info=True, trust_remote_code=trust_remote_code)
+            if report["missing_keys"] and spare_tokenizer is None:
+                raise TuteeError(
+                    f"{source} is not a trained language model: it lacks {listed(sorted(report['missing_keys']), 4)}."
+                )
+            return model, hub.tokenizer_of(source, trust_remote_code, spare_tokenizer)
+        if not hub.is_transformers(source):
+            raise TuteeError(f"A {type(source).__name__} is not a transformers language model. Give one, or its name.")
+        return hub.own_copy(source, trust_remote_code, spare_tokenizer)
+
+
+def _with_adapters(auto: Any, folder: str, trust_remote_code: bool) -> Any:
+    from transformers import GenerationConfig
+
+    peft = require_peft()
+    name = peft.PeftConfig.from_pretrained(folder).base_model_name_or_path
+    base = auto.from_pretrained(name, dtype="float32", trust_remote_code=trust_remote_code)
+    if Path(folder, "generation_config.json").is_file():
+        base.generation_config = GenerationConfig.from_pretrained(folder)
+    return peft.PeftModel.from_pretrained(base, folder).merge_and_unload()
+
+
+def require_peft() -> Any:
+    try:
+        import peft
+    except ImportError:
+        raise TuteeError("LoRA needs Tutee's `lora` extra: pip install peft.") from None
+    return peft
+
+
+def _fresh(auto: Any, path: Path, kind: str, tokenizer: Any, trust_remote_code: bool) -> Any:
+    from transformers import AutoConfig
+
+    config = AutoConfig.from_pretrained(path, trust_remote_code=trust_remote_code)
+    config.vocab_size = max(tokenizer.get_vocab().values()) + 1
+    config.bos_token_id, config.eos_token_id = tokenizer.bos_token_id, tokenizer.eos_token_id
+    # The padding id's embedding is never trained, so it must not be a token that occurs.
+    config.pad_token_id = None if kind == CAUSAL else tokenizer.pad_token_id
+    if kind == SEQ2SEQ and getattr(config, "decoder_start_token_id", None) is None:
+        config.decoder_start_token_id = tokenizer.pad_token_id
+    return auto.from_config(config, dtype="float32", trust_remote_code=trust_remote_code)

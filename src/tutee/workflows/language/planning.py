@@ -1,0 +1,304 @@
+"""From options to a language `Lesson`: the method chosen, rows split, the student built, the teacher asked."""
+
+import copy
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from tutee import options as case
+from tutee import progress
+from tutee.data.batching import Stream
+from tutee.data.splits import Splitter
+from tutee.errors import TuteeError, counted, listed, nearest
+from tutee.models import loading, specs
+from tutee.models.fingerprint import fingerprint
+from tutee.models.hardware import Arithmetic
+from tutee.objectives.token_targets import Mix
+from tutee.options import MASKED, TOKEN_LOSSES, TrainOptions
+from tutee.teachers.language import DRAWS, Form
+from tutee.workflows.language import defaults
+from tutee.workflows.language.lesson import Lesson, Rows
+from tutee.workflows.language.measure import bits_per_byte
+from tutee.workflows.language.scene import LanguageScene
+from tutee.workflows.language.student import cut_student, layers_to_keep
+from tutee.workflows.opening import Named
+from tutee.workflows.planning import ROLES, check_own_loss
+
+CHECKED_ROWS, NEIGHBOURS = 32, 8
+STATE_BYTES = 36
+"""For each of the student's parameters: two checkpoints, while one replaces the other, and the saved model."""
+
+
+class _Splitter(Splitter):
+    """A row holds many tokens, so fewer rows give a sure score."""
+
+    max_eval_rows, max_validation_rows, min_validation_labels = 300, 100, 4
+
+
+class LanguagePlan:
+    """Making one checks all the input, and asks nothing of the teacher."""
+
+    def __init__(self, options: TrainOptions, kind: str, teacher: Named, student: Named | None) -> None:
+        self.asked = self.options = options
+        data = {role: getattr(options, role) for role in ROLES}
+        self.scene = scene = LanguageScene(
+            options, kind, teacher, student, data, bool(options.sequence_level or options.on_policy)
+        )
+        self.origin = "cut" if student is None else "fresh" if loading.config_file(student.found) else "trained"
+        generating = {case.WITH_DRAWS, case.WITH_TEACHER_ANSWERS} if scene.has_prompts else set()
+        self._refuse_conflicts(self._cases() | generating | {case.WITH_SAME_WIDTH})
+        scene.open(options.seed)
+        assert scene.teacher
+        self.teacher, corpus = scene.teacher, scene.corpus
+        self.answered = corpus.sizes[:, 1] > 0
+        self._split()
+        self.cases = self._cases() | self._cases_of_the_data()
+        options.refuse_idle(self.cases)
+        if options.loss not in TOKEN_LOSSES:
+            check_own_loss(options.loss, 11 if scene.shared else 2)
+        if not scene.shared and (options.policy_gradient or options.teacher_cache == "sampled"):
+            raise TuteeError("--policy-gradient and --teacher-cache sampled need one tokenizer for both models.")
+        if options.metric in case.TEXT_METRICS[2:] and not len(corpus.rows[self.split.eval[0]].prompt):
+            raise TuteeError(
+                f"--metric {options.metric} scores answers to prompts, and the evaluation rows are raw text."
+            )
+
+    def _cases(self) -> set[str]:
+        options, is_cut = self.options, self.origin == "cut"
+        holds = {case.WITH_CUT: is_cut, case.WITH_CUT_LANGUAGE: is_cut, case.WITH_LORA: bool(options.lora)}
+        holds |= {case.WITH_ON_POLICY: bool(options.on_policy), case.WITH_TRANSFORMERS: True}
+        return self.scene.cases | {name for name, true in holds.items() if true}
+
+    def _cases_of_the_data(self) -> set[str]:
+        scene, asks = self.scene, len(self._for_the_teacher(self.split.train)) > 0
+        models = (scene.student or self.teacher.model, self.teacher.model)
+        widths = {model.model.config.get_text_config().hidden_size for model in models}
+        alike = scene.shared and len(widths) == 1 and (scene.kind == MASKED or all(model.fused for model in models))
+        holds = {case.WITH_DRAWS: asks or self.options.on_policy, case.WITH_TEACHER_ANSWERS: asks}
+        return {name for name, true in (holds | {case.WITH_SAME_WIDTH: alike}).items() if true}
+
+    def _refuse_conflicts(self, possible: set[str]) -> None:
+        options = self.options
+        options.refuse_idle(possible)
+        if options.on_policy and "loss" not in options.model_fields_set:
+            self.options = options = options.replace(loss="reverse-kl")
+        if isinstance(options.loss, str) and options.loss not in TOKEN_LOSSES and not specs.is_import(options.loss):
+            guess = nearest(options.loss, TOKEN_LOSSES) if options.loss not in case.LOSSES else None
+            hint = f"Did you mean {guess}?" if guess else f"Choose from {listed(TOKEN_LOSSES)}."
+            raise TuteeError(f"There is no loss {options.loss} for language models. {hint}")
+        conflicts = {
+            "--teacher-cache sampled holds enough only for forward-kl without --cosine-weight. Use exact or none.": (
+                options.teacher_cache == "sampled" and (options.loss != "forward-kl" or options.cosine_weight)
+            ),
+            "--policy-gradient is a gradient of reverse-kl. Leave --loss out.": (
+                options.policy_gradient and options.loss != "reverse-kl"
+            ),
+            "--on-policy draws the student's answers, so --sampling-temperature must be above 0.": (
+                options.on_policy and options.sampling_temperature == 0
+            ),
+            "--on-policy 1 leaves no step for --sequence-level. Lower it.": options.on_policy == 1
+            and options.sequence_level,
+            "--on-policy learns from the teacher alone. Raise --teacher-weight above 0.": (
+                options.on_policy and options.teacher_weight == 0
+            ),
+            "Adapters alone need a stored model to stand on. Leave --no-merge-lora out, or name a --student.": (
+                options.merge_lora is False and (self.origin != "trained" or not isinstance(options.student, str))
+            ),
+            "--lora freezes the student, and fresh weights must all train. Leave it out.": (
+                options.lora and self.origin == "fresh"
+            ),
+        }
+        if conflict := next((message for message, true in conflicts.items() if true), None):
+            raise TuteeError(conflict)
+        if options.lora:
+            loading.require_peft()
+
+    def _split(self) -> None:
+        scene, options, corpus = self.scene, self.options, self.scene.corpus
+        groups = corpus.groups
+        if not scene.has_prompts and len(groups) >= 50 * NEIGHBOURS:  # neighbouring blocks share their subject
+            groups = np.where(groups < 0, groups.max() + 1 + np.arange(len(groups)) // NEIGHBOURS, groups)
+        splitter = _Splitter(
+            corpus.identities, self.answered - 1, groups if groups.max() >= 0 else None, not options.allow_duplicates
+        )
+        data, unlabelled, validation, evaluation = (corpus.roles.get(role, np.zeros(0, int)) for role in ROLES)
+        if scene.has_prompts:
+            self.answered[unlabelled] = splitter.labelled[unlabelled] = False
+            splitter.strata[unlabelled] = -1
+        self.split = splitter.split(data, unlabelled, validation, evaluation, options.validation_share)
+        if self.split.overlapping:
+            left_out = counted(self.split.overlapping, "row")
+            scene.note(f"Left out {left_out} whose prompt or group is among the evaluation or validation rows.")
+        if not self.answered[self.split.train].any() and options.sequence_level is False and options.on_policy != 1:
+            raise TuteeError(
+                "No training row has an answer. Leave --no-sequence-level out, and the teacher gives them."
+            )
+
+    def _for_the_teacher(self, rows: np.ndarray) -> np.ndarray:
+        """The rows whose answers come from the teacher."""
+        options = self.options
+        if options.on_policy == 1 or options.sequence_level is False:
+            return rows[:0]
+        return rows if options.sequence_level else rows[~self.answered[rows]]
+
+    @cached_property
+    def identity(self) -> dict[str, str | None]:
+        """What a resumed run must share with the one it continues, beside its options."""
+        student, loss = self.scene.student, specs.imported(self.options.loss, "loss")
+        return {
+            "other data": self.scene.corpus.digest.hexdigest(),
+            "another teacher": self.teacher.fingerprint,
+            "another student": fingerprint(student.model) if student else None,
+            "another loss": fingerprint(loss if callable(loss) else None),
+        }
+
+    def settle(self, earlier: dict[str, Any]) -> None:
+        """Build the student and fill in the options. `earlier` are a resumed run's."""
+        scene, train = self.scene, self.split.train
+        options = self.options.replace(**earlier)
+        self.teacher.stores = options.teacher_cache != "none" and scene.kind != MASKED
+        scene.settle_teacher(options.teacher_precision, train)
+        if scene.student is None:
+            layers = layers_to_keep(scene, options, train)
+            options = options.replace(kept_layers=layers, student_layers=None, speedup=None, student_parameters=None)
+            self.student = cut_student(self.teacher.as_stored(), layers)
+            progress.say(f"The student is the teacher's layers {listed(layers, 100)}.")
+        else:
+            self.student, scene.student = scene.student, None
+        sizes = scene.corpus.sizes[train]
+        guessed = np.where(sizes[:, 1] > 0, sizes[:, 1], np.minimum(sizes[:, 0], scene.decoding.max_new_tokens))
+        parameters = self.student.model.num_parameters()
+        self.teacher.reserve = STATE_BYTES * parameters
+        self.options = options.replace(
+            **defaults.recipe_defaults(options, self.student, self.origin, sizes[:, 0] + guessed),
+            task=scene.teacher_kind,
+            metric=options.metric or ("perplexity" if scene.shared else "bits-per-byte"),
+            precision=Arithmetic.choose(self.student.device, options.precision, parameters).precision,
+            teacher_precision=self.teacher.precision,
+            validation_share=self.split.validation_share,
+            max_length=scene.corpus.max_length,
+            max_new_tokens=scene.decoding.max_new_tokens,
+            device=str(self.student.device),
+        )
+
+    def weigh(self) -> dict[str, Any]:
+        """The teacher's share. One that predicts the data worse than the untrained student has nothing to teach."""
+        options, split = self.options, self.split
+        if options.teacher_weight != "auto":
+            return {"weight": options.teacher_weight, "rows": 0, "reason": ""}
+        usual = defaults.MASKED_TEACHER_WEIGHT if self.scene.kind == MASKED else defaults.TEACHER_WEIGHT
+        rows = np.concatenate([split.validation, split.train])
+        rows = rows[self.answered[rows]][:CHECKED_ROWS]
+        if not len(rows) or options.on_policy or options.sequence_level:
+            return {"weight": usual, "rows": 0, "reason": ""}
+        theirs, own = bits_per_byte(self.scene, rows, self.student)
+        found = f"On {counted(len(rows), 'row')} the teacher needs {theirs:.3g} bits a byte"
+        found += f" and the untrained student {own:.3g}"
+        weight = usual if theirs < own else 0.0
+        ending = f", so its weight is {usual:g}." if weight else ", so it is not used. --teacher-weight overrides that."
+        return {"weight": weight, "rows": len(rows), "reason": found + ending}
+
+    def lesson(self, weight: float) -> Lesson:
+        """Get the teacher's answers and targets, and let its body go if they are all stored."""
+        scene, split, options = self.scene, self.split, self.options
+        unused = weight == 0 and self.asked.teacher_weight == "auto"
+        loss = options.loss if options.loss in TOKEN_LOSSES else specs.function(options.loss, "loss")
+        assert options.temperature and options.batch_size and options.steps
+        mix = Mix(weight, options.temperature, loss, (options.cosine_weight or 0) * (not unused), scene.form)
+        decoding = replace(scene.decoding, temperature=options.sampling_temperature or 0.0, beams=options.beams or 1)
+        own = Rows(*(rows[self.answered[rows]] for rows in (split.train, split.validation)))
+        asked = Rows(
+            *(self._for_the_teacher(rows)[: 0 if unused else None] for rows in (split.train, split.validation))
+        )
+        fixed_steps = options.steps - int(options.steps * (options.on_policy or 0) + 1e-9)
+        kept = np.setdiff1d(own.train, asked.train)
+        # A short run need not pay for rows that it will not reach.
+        reached = _reached(np.union1d(kept, asked.train), fixed_steps, options)
+        asked = asked._replace(train=np.intersect1d(asked.train, reached))
+        keep_states = self._states_fit(mix, len(asked.train) * decoding.max_new_tokens)
+        made = [scene.with_teacher_answers(rows, decoding, options.seed, keep_states) for rows in asked]
+        taught = Rows(
+            np.concatenate([np.intersect1d(kept, reached), made[0]]),
+            np.concatenate([np.setdiff1d(own.validation, asked.validation), made[1]]),
+        )
+        if cut_off := scene.corpus.counts["teacher_cut_off"]:
+            scene.note(
+                f"--max-new-tokens {decoding.max_new_tokens} cut off {counted(cut_off, 'answer')} of the teacher's."
+            )
+        self.from_teacher = len(made[0])
+        mix = self._store(mix, taught)
+        if not unused:
+            progress.say(f"Method: {self.method(weight)}.")
+        if not options.on_policy and self._stored:
+            self.teacher.release()
+        needs_control = options.control and len(own.train) > 0 and (weight > 0 or self.from_teacher > 0)
+        students = [self.student, *([copy.deepcopy(self.student)] if needs_control else [])]
+        del self.student
+        return Lesson(
+            self.options, scene, self.teacher, students, mix, taught, own, Rows(split.train, split.validation)
+        )
+
+    def _states_fit(self, mix: Mix, tokens: int) -> bool:
+        teacher = self.teacher
+        wanted = (
+            teacher.stores and self.scene.shared and mix.teacher_weight > 0 and self.options.teacher_cache != "sampled"
+        )
+        return wanted and tokens * teacher.width * teacher.dtype.itemsize <= teacher.room()
+
+    def _store(self, mix: Mix, rows: Rows) -> Mix:
+        """The disk decides where targets are kept, never what is learnt: sampled ones serve only the forward KL."""
+        teacher, corpus, choice = self.teacher, self.scene.corpus, self.options.teacher_cache or "auto"
+        self._stored = not (mix.teacher_weight or mix.cosine_weight)
+        if self._stored or not teacher.stores or not len(rows.train):
+            return mix
+
+        def examples(part: np.ndarray) -> Any:
+            return (corpus.pair(corpus.rows[index]).teacher for index in part)
+
+        forms = {"exact": mix.form}
+        if self.scene.shared and mix.loss == "forward-kl" and not mix.cosine_weight:
+            forms["sampled"] = Form(DRAWS, mix.temperature)
+        room = teacher.room() - teacher.missing_bytes(examples(rows.validation), mix.form)
+        needs = {
+            name: teacher.missing_bytes(examples(rows.train), form)
+            for name, form in forms.items()
+            if choice in (name, "auto")
+        }
+        fitting = next((name for name, need in needs.items() if not need or need <= room), None)
+        if fitting != next(iter(needs)):
+            name, need = next(iter(needs.items()))
+            instead = "sampled targets are cached" if fitting else "the teacher runs at every step"
+            self.scene.note(
+                f"The {name} cache needs {need / 1e6:,.1f} MB and may take {max(0, room) / 1e6:,.1f} MB, so {instead}."
+            )
+        chosen = fitting or next(iter(needs))
+        self.options, mix = self.options.replace(teacher_cache=chosen), replace(mix, form=forms[chosen])
+        if fitting:
+            self._stored = teacher.fill(examples(rows.train), len(rows.train), mix.form)
+            self._stored &= teacher.fill(examples(rows.validation), len(rows.validation), mix.exact.form)
+        return mix
+
+    def method(self, weight: float) -> str:
+        options, loss = self.options, getattr(self.options.loss, "__name__", self.options.loss)
+        level = (
+            f"word-level distillation ({loss}{'' if self.scene.shared else ', on spans that both tokenizers share'})"
+        )
+        if not self.scene.has_prompts:
+            return f"pre-training on raw text, by {level}" if weight else "pre-training on raw text"
+        own = f"on-policy distillation ({loss}{', with a policy gradient' * bool(options.policy_gradient)})"
+        if options.on_policy == 1:
+            return own
+        fixed = f"{level} on the answers in the data" if weight else "fine-tuning on the answers in the data"
+        if self.from_teacher:
+            fixed = f"sequence-level distillation on {counted(self.from_teacher, 'answer')} of the teacher's"
+            fixed += f", with {level}" * (weight > 0)
+        return f"{own} in {options.on_policy:.0%} of the steps, and else {fixed}" if options.on_policy else fixed
+
+
+def _reached(rows: np.ndarray, steps: int, options: TrainOptions) -> np.ndarray:
+    assert options.batch_size
+    if steps * options.batch_size >= len(rows):
+        return rows
+    return Stream(rows, steps * options.batch_size, (options.seed,)).at(0) if steps else rows[:0]

@@ -1,0 +1,207 @@
+"""What every verb starts with for language models: the models opened, and the rows read in the tokens of both."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tutee import options as case
+from tutee import progress
+from tutee.data.dialogues import Dialogue, Document, TextReader
+from tutee.data.examples import Example, fitted, tokens
+from tutee.errors import TuteeError, counted, listed, nearest
+from tutee.models import loading
+from tutee.models.dialect import Dialect
+from tutee.models.generation import Decoding
+from tutee.models.hardware import choose_device, seeded
+from tutee.models.language import LanguageModel
+from tutee.options import CAUSAL, MASKED, SEQ2SEQ, TEXT_METRICS, RunOptions
+from tutee.tasks.language import Corpus, Row
+from tutee.teachers.language import LIKELIHOODS, STATES, Form, LanguageTeacher
+from tutee.text_metrics import require_scorer
+from tutee.workflows.opening import Named
+
+KINDS = (CAUSAL, SEQ2SEQ, MASKED)
+HELD_OUT = ("eval_data", "validation_data")
+USUAL_LENGTH, BLOCK_LENGTHS = 1024, {CAUSAL: 512, MASKED: 128}
+USUAL_NEW_TOKENS = 256
+SAMPLE_ROWS, SAMPLE_LENGTH = 8, 128
+FIRST_ROWS = 20
+
+
+def language_kind(models: Sequence[Named], task: str | None) -> str | None:
+    """The kind of the first model, if this is a run of language models."""
+    kind = task if task else next((loading.kind_of(model.found) for model in models[:1]), None)
+    if kind in KINDS and len(models) > 1:
+        raise TuteeError("An ensemble can be made of classifiers only. Give one language model as --teacher.")
+    return kind if kind in KINDS else None
+
+
+def open_model(named: Named, kind: str, options: RunOptions, spare_tokenizer: Any = None) -> LanguageModel:
+    model, tokenizer = loading.load(named.found, kind, options.trust_remote_code, spare_tokenizer)
+    return LanguageModel(model, tokenizer, named.name, kind, choose_device(options.device))
+
+
+def text_reader(options: RunOptions, kinds: Sequence[str], prompts: bool) -> TextReader:
+    """With `prompts`, a lone column of texts holds prompts and not raw text."""
+    if len(options.text_column or ()) > 1:
+        raise TuteeError(
+            "A language model reads one --text-column. For two give --prompt-column and --completion-column."
+        )
+    prompts = prompts or SEQ2SEQ in kinds or bool(options.instruction)
+    named = options.text_column[0] if options.text_column else None
+    return TextReader(
+        options.prompt_column or (named if prompts and MASKED not in kinds else None),
+        getattr(options, "completion_column", None),
+        None if prompts and MASKED not in kinds else named,
+        getattr(options, "group_column", None),
+        options.instruction,
+        "only documents" if MASKED in kinds else "prompts" if prompts else "documents",
+        refuse_labels=getattr(options, "task", "") is None and not prompts,
+    )
+
+
+class LanguageScene:
+    def __init__(
+        self,
+        options: case.ScoringOptions,
+        kind: str,
+        teacher: Named | None,
+        student: Named | None,
+        data: Mapping[str, Any],
+        prompts: bool = False,
+    ) -> None:
+        """Without a `student`, the rows are read for one that is to be cut from the teacher.
+
+        Only the first rows are read here, so that a fault in them is found before any model loads.
+        """
+        self.options, self.notes = options, list[str]()
+        self._named, self._student = teacher, student
+        self.teacher_kind = kind
+        self.kind = (student and teacher and loading.kind_of(student.found)) or kind
+        if (self.kind == MASKED) != (kind == MASKED):
+            raise TuteeError(f"A {kind} teacher cannot teach a {self.kind} student. Choose another --student.")
+        self._check_metric(options.metric)
+        self._items: dict[str, Iterator[Dialogue | Document]] = {}
+        self.has_prompts, self._joins = False, False
+        for role in sorted(
+            (role for role, given in data.items() if given is not None), key=lambda role: role != "data"
+        ):
+            items = text_reader(options, [kind, self.kind], prompts or self.has_prompts).read(data[role], role)
+            first = list(islice(items, FIRST_ROWS))
+            if role == "data":
+                self.has_prompts = any(isinstance(item, Dialogue) for item in first)
+                answers = [item.answer for item in first if isinstance(item, Dialogue) and item.answer]
+                self._joins = bool(answers) and all(answer[0].isspace() for answer in answers)
+            self._items[role] = chain(first, items)
+        holds = {case.WITH_PROMPTS: self.has_prompts, case.WITH_GENERATION: kind != MASKED}
+        self.cases = {case.WITH_LANGUAGE, case.WITH_TEXT, *(name for name, true in holds.items() if true)}
+
+    def _check_metric(self, metric: Any) -> None:
+        known = TEXT_METRICS[:1] if self.kind == MASKED else TEXT_METRICS
+        if metric is not None and metric not in known:
+            guess = nearest(metric, known) if isinstance(metric, str) else None
+            hint = f"Did you mean {guess}?" if guess else f"Choose from {listed(known)}."
+            raise TuteeError(
+                f"--metric {getattr(metric, '__name__', metric)} does not score this language model. {hint}"
+            )
+        require_scorer(metric)
+
+    def note(self, *notes: str) -> None:
+        for note in notes:
+            progress.say(note)
+        self.notes += notes
+
+    def open(self, seed: int | None = None) -> None:
+        """Load the models and tokenize all rows. With a `seed` the student is one to train, and may be fresh."""
+        options, root = self.options, self.options.cache_folder()
+        try:
+            root.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise TuteeError(f"The cache {root} cannot be written ({error.strerror}). See --cache-dir.") from None
+        opening = partial(open_model, self._named, self.teacher_kind, options) if self._named else None
+        self.teacher = LanguageTeacher(opening, root) if opening else None
+        theirs = self.teacher.model if self.teacher else None
+        with seeded(seed or 0):
+            spare = theirs.tokenizer if theirs and seed is not None else None
+            self.student = open_model(self._student, self.kind, options, spare) if self._student else None
+        models = [model for model in (self.student, theirs) if model]
+        self.note(*(sentence for model in models for sentence in model.slow_paths()))
+        self._read([Dialect(model, self._joins) for model in models], root)
+        self.shared = self.corpus.bridge.shared
+        if self.kind == MASKED and not self.shared:
+            raise TuteeError("A masked student needs its teacher's tokenizer. Leave --student out to cut one from it.")
+        if options.metric == "perplexity" and not self.shared:
+            raise TuteeError("Perplexities under different tokenizers cannot be compared. Use --metric bits-per-byte.")
+        self.form = Form(STATES if self.shared else LIKELIHOODS)
+
+    def _read(self, dialects: list[Dialect], scratch: Path) -> None:
+        student, teacher = dialects[0], dialects[-1]
+        usual = USUAL_LENGTH if self.has_prompts else BLOCK_LENGTHS[self.kind]
+        length = min(self.options.max_length or usual, student.limit, teacher.limit)
+        self.corpus = corpus = Corpus(student, teacher, length, scratch)
+        # The teacher's template or tokenizer may need more tokens for the same row.
+        teacher.limit, student.limit = min(teacher.limit, length + (128 if corpus.bridge.shared else length)), length
+        for role in sorted(self._items, key=[*HELD_OUT, *self._items].index):
+            corpus.read(role, self._items.pop(role), role in HELD_OUT)
+            if not len(corpus.roles[role]):
+                raise TuteeError(f"--{role.replace('_', '-')} has no row with a text that is not held out elsewhere.")
+        counts = corpus.counts
+        if counts["skipped"]:
+            self.note(f"Skipped {counted(counts['skipped'], 'row')} without a prompt or a text.")
+        if counts["truncated"]:
+            self.note(f"Cut {counted(counts['truncated'], 'row')} to {length:,} tokens. See --max-length.")
+        if counts["overlapping_lines"]:
+            self.note(f"Left out {counted(counts['overlapping_lines'], 'line')} that held-out text also has.")
+        lengths = corpus.sizes[:, 1]
+        usual = (
+            math.ceil(np.quantile(lengths[lengths > 0], 0.95) * 1.25 / 16) * 16 if lengths.any() else USUAL_NEW_TOKENS
+        )
+        self.decoding = Decoding(self.options.max_new_tokens or min(usual, length))
+
+    def sample(self, rows: np.ndarray) -> list[Example]:
+        """A few short rows as the teacher reads them. They are chosen by content, so not by the seed."""
+        corpus, examples = self.corpus, []
+        for index in rows[np.argsort(corpus.identities[rows], kind="stable")[:SAMPLE_ROWS]]:
+            row = corpus.rows[index]
+            if not row.answers:  # its own words serve as an answer
+                row = corpus.answered(row, corpus.student.answer(row.question))
+            if row.contexts:
+                theirs, answers = fitted(row.teacher_contexts, row.answers, SAMPLE_LENGTH)
+                row = row._replace(contexts=row.contexts[: len(answers)], teacher_contexts=theirs, answers=answers)
+            examples.append(corpus.pair(row).teacher)
+        return examples
+
+    def settle_teacher(self, precision: str, rows: np.ndarray) -> None:
+        assert self.teacher
+        self.teacher.settle(precision, self.sample(rows), self.corpus.bridge.columns)
+
+    def typical(self, rows: np.ndarray) -> Row:
+        """A row of the median length, to time the models on."""
+        return self.corpus.rows[rows[np.argsort(self.corpus.sizes[rows].sum(1), kind="stable")[len(rows) // 2]]]
+
+    def prompts_of(self, row: Row) -> tuple[np.ndarray, np.ndarray]:
+        """The student's and the teacher's. A block's is its first words."""
+        if len(row.prompt):
+            return row.prompt, row.teacher_prompt
+        bridge, start = self.corpus.bridge, row.answers[0][:32]
+        theirs = bridge.to_teacher(start) if self.shared else bridge.align(start)[0]
+        return tokens(row.contexts[0], start), tokens(row.teacher_contexts[0], theirs)
+
+    def with_teacher_answers(self, rows: np.ndarray, decoding: Decoding, seed: int, keep_states: bool) -> np.ndarray:
+        """New rows, in which the teacher answers these rows' prompts."""
+        assert self.teacher
+        corpus, made = self.corpus, []
+        for start in range(0, len(rows), 1 << 15):
+            part = [corpus.rows[index] for index in rows[start : start + (1 << 15)]]
+            answers = self.teacher.answers(
+                corpus.teacher, [row.teacher_prompt for row in part], decoding, seed, keep_states
+            )
+            for row, answer in zip(part, answers, strict=True):
+                made.append(corpus.add(corpus.answered(row, corpus.bridge.to_student(answer))))
+                corpus.counts["teacher_cut_off"] += not corpus.teacher.ended(answer)
+        return np.array(made, int)

@@ -1,0 +1,23 @@
+"""What a training run gives back in Python."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from tutee.report import Report
+from tutee.tasks.classifier import Classifier
+
+
+@dataclass(frozen=True)
+class Result:
+    student: Any = field(repr=False)
+    """The trained torch module, in eval mode."""
+    report: Report
+    """The content of report.json."""
+    tokenizer: Any = field(repr=False)
+    """The student's, if it reads text."""
+    recipe: dict[str, Any] = field(repr=False)
+    """The content of run.yaml."""
+    classifier: Classifier | None = field(default=None, repr=False)
+
+    def _repr_html_(self) -> str:
+        return self.report._repr_html_()
