@@ -103,8 +103,9 @@ class _SumOverTokens(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, states: Tensor, weight: Any, bias: Any, head: Head, teacher: Any, term: Term) -> Tensor:
         head = head.for_products(states.device)
-        for_states, for_weight, for_bias = torch.empty_like(states), None, None
         total = widen(states.new_zeros(()))
+        for_states, for_bias = torch.empty_like(states), None
+        for_weight: Any = total.new_empty(weight.shape) if ctx.needs_input_grad[1] else None
         for chunk, projected, apply in _chunks((states, head), teacher):
             # The gradient takes the place of the logits that it came from.
             gradient = for_states[chunk] if head.weight is None else projected
@@ -112,8 +113,10 @@ class _SumOverTokens(torch.autograd.Function):
             if head.weight is not None:
                 for_states[chunk] = functional.linear(gradient, head.weight.t())
             if ctx.needs_input_grad[1]:
-                part = functional.linear(gradient.t(), states[chunk].to(gradient).t())
-                for_weight = widen(part) if for_weight is None else for_weight.add_(part)
+                read = states[chunk].to(gradient)
+                for words in _slices(len(weight), CHUNK_LOGITS // 8 // weight.shape[1]):
+                    part = functional.linear(gradient[:, words].t(), read.t())
+                    (for_weight[words].add_ if chunk.start else for_weight[words].copy_)(part)
             if ctx.needs_input_grad[2]:
                 for_bias = gradient.sum(0, dtype=total.dtype) + (0 if for_bias is None else for_bias)
         ctx.gradients = for_states, for_weight, for_bias

@@ -18,6 +18,8 @@ from tutee.errors import TuteeError, cause
 
 # Under this many parameters a step is all overhead, and casts or rerouting only add to it.
 SMALL_MODEL = 1_000_000
+TRIM_THRESHOLD, MMAP_THRESHOLD, MMAP_MAX = -1, -3, -4
+"""glibc's numbers for these settings."""
 
 
 def choose_device(name: str) -> torch.device:
@@ -142,14 +144,30 @@ def seeded(seed: int) -> Iterator[None]:
         yield
 
 
+def _mallopt(settings: dict[int, int]) -> None:
+    if platform.libc_ver()[0] == "glibc":
+        for setting, value in settings.items():
+            ctypes.CDLL(None).mallopt(setting, value)
+
+
 @cache
 def _keep_freed_memory() -> None:
     """Stop glibc from handing each step's temporaries back to the kernel, only to fault them in again."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        libc = ctypes.CDLL(None)
-        libc.mallopt(trim_threshold, 1 << 30)
-        libc.mallopt(mmap_threshold, 1 << 25)
+    _mallopt({TRIM_THRESHOLD: 1 << 30, MMAP_THRESHOLD: 1 << 25})
+
+
+@contextmanager
+def reusing_memory(device: torch.device) -> Iterator[None]:
+    """The same for temporaries of any size, such as a vocabulary's gradient, until the block ends."""
+    if device.type != "cpu":
+        yield
+        return
+    _keep_freed_memory()
+    _mallopt({TRIM_THRESHOLD: -1, MMAP_MAX: 0})
+    try:
+        yield
+    finally:
+        _mallopt({TRIM_THRESHOLD: 1 << 30, MMAP_MAX: 65536})
 
 
 @cache

@@ -33,6 +33,12 @@ class Reading(NamedTuple):
     """What a cosine term compares: the same, or for a masked model the last layer's output at every token."""
 
 
+def _to_bf16(module: nn.Module, inputs: Any, output: Any) -> Any:
+    parts = output if isinstance(output, tuple) else (output,)
+    low = tuple(part.bfloat16() if isinstance(part, Tensor) and part.is_floating_point() else part for part in parts)
+    return low if isinstance(output, tuple) else low[0]
+
+
 class LanguageModel(nn.Module):
     """Checks on creation which shortcuts give the model's own logits, and takes only those."""
 
@@ -102,7 +108,7 @@ class LanguageModel(nn.Module):
     def _read(self, examples: Sequence[Example], layout: Layout | None) -> Reading:
         inputs, places = (self._in_line(layout), layout.line.places) if layout else self._padded(examples)
         features = []
-        with self._rows.active(layout) if layout else nullcontext(), ExitStack() as hooks:
+        with self._arranged(layout), ExitStack() as hooks:
             if self.kind == MASKED:
                 keep = self.model.base_model.register_forward_hook(lambda _, __, output: features.append(output[0]))
                 hooks.enter_context(keep)
@@ -113,6 +119,20 @@ class LanguageModel(nn.Module):
         supervised = np.concatenate([own[example.places] for own, example in zip(places, examples, strict=True)])
         states = self._take(states, supervised)
         return Reading(states, self._take(features[0], np.concatenate(places)) if features else states)
+
+    @contextmanager
+    def _arranged(self, layout: Layout | None) -> Iterator[None]:
+        with self._rows.active(layout) if layout else nullcontext(), ExitStack() as hooks:
+            # Under autocast, each of the layers that read a norm or the rotary angles would cast and keep its own copy.
+            for module in self._feeding if torch.is_autocast_enabled(self.device.type) else ():
+                hooks.enter_context(module.register_forward_hook(_to_bf16))
+            yield
+
+    @cached_property
+    def _feeding(self) -> list[nn.Module]:
+        return [
+            m for m in self.model.modules() if type(m).__name__.endswith(("RMSNorm", "T5LayerNorm", "RotaryEmbedding"))
+        ]
 
     def _take(self, values: Tensor, places: np.ndarray) -> Tensor:
         return values.flatten(0, 1).index_select(0, torch.from_numpy(places).to(self.device))
@@ -156,7 +176,7 @@ class LanguageModel(nn.Module):
 
         @contextmanager
         def as_before() -> Iterator[None]:
-            with self._rows.active(layout) if layout else nullcontext(), self.arithmetic.active():
+            with self.arithmetic.active(), self._arranged(layout):
                 yield
 
         def contexts() -> tuple[AbstractContextManager[Any], AbstractContextManager[Any]]:

@@ -16,7 +16,7 @@ from tutee.engine.fit import History, Judgement, Validation, fit
 from tutee.engine.optimizers import Recipe
 from tutee.errors import NotFiniteError
 from tutee.models.generation import Guide, generate
-from tutee.models.hardware import release_memory
+from tutee.models.hardware import release_memory, reusing_memory
 from tutee.models.language import LanguageModel
 from tutee.objectives.on_policy import TEACHER_SHARE, Drawn, OnPolicy, Rollouts
 from tutee.objectives.token_targets import Mix, TokenTargets
@@ -81,15 +81,16 @@ class Lesson:
         # A validation row costs a third of a training row, and more if it is generated. This spends about 4%.
         affordable = options.steps * options.batch_size // ((25 if on_policy else 8) * max(1, len(watched)))
         judge = partial(self._judge, objective, rows.validation)
-        history = fit(
-            objective,
-            Recipe.of(options),
-            student.arithmetic,
-            validation=Validation(judge, int(np.clip(affordable, 2, 20))) if len(watched) else None,
-            checkpoint_path=checkpoint,
-            checkpoint_seconds=options.checkpoint_seconds,
-            label=label,
-        )
+        with reusing_memory(student.device):
+            history = fit(
+                objective,
+                Recipe.of(options),
+                student.arithmetic,
+                validation=Validation(judge, int(np.clip(affordable, 2, 20))) if len(watched) else None,
+                checkpoint_path=checkpoint,
+                checkpoint_seconds=options.checkpoint_seconds,
+                label=label,
+            )
         if wrapper and options.merge_lora:
             student, wrapper = student.with_model(lora.merge(wrapper)), None
         release_memory()

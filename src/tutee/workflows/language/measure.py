@@ -121,7 +121,7 @@ def latencies(scene: LanguageScene, row: Row, models: Mapping[str, LanguageModel
             undo.callback(setattr, model, "arithmetic", model.arithmetic)
             model.arithmetic = arithmetic
             undo.enter_context(inferring(model))
-        return dict(zip(models, median_ms([call(*pair) for pair in models.items()], min_rounds=2), strict=True))
+        return dict(zip(models, median_ms([call(*pair) for pair in models.items()], min_rounds=3), strict=True))
 
 
 def _answers(scene: LanguageScene, rows: Sequence[Row], models: Mapping[str, LanguageModel]) -> dict[str, list[str]]:
