@@ -12,7 +12,8 @@ MIN_STEPS = 30
 STEP_TOKENS, LARGE_STEP_TOKENS, MANY_TOKENS = 1500, 32768, 50_000_000
 # The learning rate times the student's width. The further it is from a working model, the more it must move.
 RATES = {"trained": 0.06, "cut": 0.2, "fresh": 0.5}
-TEACHER_WEIGHT = 0.5
+# A student that must first learn the language gains more from the teacher than one that only adapts to the data.
+TEACHER_WEIGHTS = {"trained": 0.5, "cut": 0.8, "fresh": 0.8}
 # DistilBERT weighs its soft, hard and cosine terms 5 : 2 : 1, at a temperature of 2.
 MASKED_TEACHER_WEIGHT, MASKED_COSINE_WEIGHT, MASKED_TEMPERATURE = 0.71, 0.14, 2.0
 ROLLOUT_STEPS = 4

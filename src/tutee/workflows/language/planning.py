@@ -188,7 +188,7 @@ class LanguagePlan:
         options, split = self.options, self.split
         if options.teacher_weight != "auto":
             return {"weight": options.teacher_weight, "rows": 0, "reason": ""}
-        usual = defaults.MASKED_TEACHER_WEIGHT if self.scene.kind == MASKED else defaults.TEACHER_WEIGHT
+        usual = defaults.MASKED_TEACHER_WEIGHT if self.scene.kind == MASKED else defaults.TEACHER_WEIGHTS[self.origin]
         rows = np.concatenate([split.validation, split.train])
         rows = rows[self.answered[rows]][:CHECKED_ROWS]
         if not len(rows) or options.on_policy or options.sequence_level:
