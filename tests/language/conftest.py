@@ -1,5 +1,14 @@
+from unittest.mock import Mock
+
 import pytest
 from language_helpers import educated, saved
+
+
+@pytest.fixture(autouse=True)
+def brief_measuring(monkeypatch):
+    monkeypatch.setattr("tutee.models.latency.MAX_ROUNDS", 1)
+    monkeypatch.setattr("tutee.text_metrics.RESAMPLES", 40)
+    monkeypatch.setattr("tutee.models.hardware.gc", Mock())
 
 
 @pytest.fixture(scope="session")

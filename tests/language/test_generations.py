@@ -101,7 +101,7 @@ def test_samples_are_at_most_the_stated_steps_old_and_their_temperature_stays_ou
     given = {"on_policy": 0.5, "rollout_steps": 4, "steps": 7, "sampling_temperature": 0.3, "validation_share": 0}
     tutee.distill(chat_teacher, **GIVEN | given)
     assert waiting == [[], [3], [3], [], [], [], []]
-    assert [(mix.teacher_weight, mix.temperature) for mix in mixes[:2]] == [(0.5, 1), (1, 1)]
+    assert [(mix.teacher_weight, mix.temperature) for mix in mixes[:2]] == [(0.8, 1), (1, 1)]
 
 
 def teacher_of(model, folder):
@@ -161,3 +161,18 @@ def test_a_student_with_another_tokenizer_learns(chat_teacher, how):
 def test_a_chat_model_teaches_an_encoder_decoder(chat_teacher):
     given = GIVEN | LEARN | {"student_layers": None, "learning_rate": 0.01, "steps": 120}
     assert score(tutee.distill(chat_teacher, model_and_tokenizer("t5"), **given)) >= 0.9
+
+
+def test_another_forced_first_token_gives_other_answers():
+    model, words = model_and_tokenizer("bart")
+    written = []
+    for token in (50, 60):
+        model.generation_config.forced_bos_token_id = token
+        written.append(tutee.distill((model, words), **GIVEN).report["samples"][0]["answers"]["teacher"][0])
+    assert written == [words.decode([50]), words.decode([60])]
+
+
+def test_short_references_do_not_cut_the_teacher_short(chat_teacher):
+    given = GIVEN | {"data": questions(30), "max_new_tokens": None, "control": False, "generations": 0}
+    limits = [tutee.distill(chat_teacher, sequence_level=on, **given).recipe["max_new_tokens"] for on in (None, True)]
+    assert limits == [16, 90]

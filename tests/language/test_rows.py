@@ -78,8 +78,41 @@ def test_alpaca_input_system_numbers_and_the_instruction():
     assert said(["a"], instruction="say: ", texts_are="prompts") == [[("user", "say: a")]]
 
 
-def test_a_corpus_with_a_source_column_is_raw_text():
-    assert list(TextReader().read([{"text": "a b", "source": "web"}], "data")) == [Document("data, row 0", "a b")]
+def test_a_file_named_for_prompts_holds_prompts(tmp_path):
+    (tmp_path / "my_Prompts.txt").write_text("hot?\n\nbig?\n")
+    assert said(tmp_path / "my_Prompts.txt") == [[("user", "hot?")], [("user", "big?")]]
+
+
+def test_a_chat_that_ends_with_the_user_keeps_its_answers_and_a_greeting_is_not_one():
+    chat = [{"role": "assistant", "content": "Hello"}, *CHATTED, {"role": "user", "content": "thanks"}]
+    for own in (dialect(), dialect("t5")):
+        (pair,) = corpus_of([chat], own, open_chats=False).pairs([0])
+        assert own.answer_text(pair.student.labels) == "cold"
+    assert said([chat])[0][-1] == ("user", "thanks")
+
+
+def test_chats_with_one_opening_are_different_rows():
+    chats = [[*CHATTED, {"role": "user", "content": word}, CHATTED[1]] for word in ("up", "wet", " UP")]
+    first, second, third = corpus_of(chats, dialect()).identities
+    assert second != first == third
+
+
+def test_todays_date_does_not_enter_a_row():
+    own = dialect(template="{{ strftime_now('%Y') }}" + CHAT)
+    assert own.text(corpus_of([CHATTED], own).rows[0].prompt).startswith("26 Jul 2024")
+
+
+def test_documents_in_a_block_end_alike_in_both_tokenizers():
+    student, teacher = dialect(template=None), dialect(spaces=True, template=None)
+    block = tokens(student.answer("it is"), student.answer("up", ended=False))
+    theirs, own_spans, their_spans = Bridge(student, teacher).align(block)
+    (span,) = own_spans[block == student.end]
+    assert theirs[their_spans == span].tolist() == [teacher.end] and (own_spans == span).sum() == 1
+
+
+@pytest.mark.parametrize("column", ["text", "content"])
+def test_a_corpus_with_a_source_column_is_raw_text(column):
+    assert list(TextReader().read([{column: "a b", "source": "web"}], "data")) == [Document("data, row 0", "a b")]
 
 
 @pytest.mark.parametrize(
@@ -88,6 +121,7 @@ def test_a_corpus_with_a_source_column_is_raw_text():
         ({"body": "a", "id": "b"}, "no column of messages, prompts or texts. It has: body, id"),
         ({"prompt": "a", "output": "b", "answer": "c"}, "more than one possible completion column"),
         ({"messages": [*CHATTED, {"role": "tool", "content": "4"}]}, "row 0 has a message with the role 'tool'"),
+        ({"prompt": "a", "text": "b"}, "Give --completion-column text if that is the answer"),
         ({"messages": "hello"}, "not a JSON list"),
         ({"prompt": "a", "answer": {"text": ["b"]}}, "where a text belongs"),
     ],

@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 import yaml
-from language_helpers import FAMILIES, QUICK, model_and_tokenizer, prose, questions, saved, tokenizer
+from language_helpers import CHAT, FAMILIES, QUICK, model_and_tokenizer, prose, questions, saved, tokenizer
 
 import tutee
 from tutee import TuteeError, cli
@@ -135,8 +135,8 @@ def test_the_sampled_cache_takes_under_64_bytes_a_token(chat_teacher):
     ("loss", "room", "kept", "said"),
     [
         ("forward-kl", 10**9, "exact", None),
-        ("forward-kl", 20_000, "sampled", "so sampled targets are cached"),
-        ("reverse-kl", 20_000, "exact", "so the teacher runs at every step"),
+        ("forward-kl", 22_000, "sampled", "so sampled targets are cached"),
+        ("reverse-kl", 22_000, "exact", "so the teacher runs at every step"),
         ("forward-kl", 0, "exact", "so the teacher runs at every step"),
     ],
 )
@@ -146,7 +146,7 @@ def test_free_space_decides_the_cache_and_never_the_objective(
     monkeypatch.setattr(LanguageTeacher, "room", lambda self: room)
     result = tutee.distill(chat_teacher, **GIVEN | {"loss": loss, "steps": 14})
     assert (result.recipe["teacher_cache"], result.recipe["loss"]) == (kept, loss)
-    assert [said in note for note in result.report["notes"]] == ([True] if said else [])
+    assert [note.split("MB, ")[1] for note in result.report["notes"] if "cache" in note] == [f"{said}."] * bool(said)
     assert room or not list(tmp_path.glob("cache/**/*.arrow"))
 
 
@@ -172,7 +172,13 @@ def test_the_teachers_body_is_out_of_memory_while_the_student_trains(chat_teache
 
 
 @pytest.mark.parametrize(
-    "extra", [{}, {"lora": 2}, {"on_policy": 1.0}, {"sequence_level": True, "sampling_temperature": 1}]
+    "extra",
+    [
+        {"student": "tiny", "student_layers": None},
+        {"lora": 2},
+        {"on_policy": 1.0},
+        {"sequence_level": True, "sampling_temperature": 1},
+    ],
 )
 def test_an_interrupted_run_ends_at_the_same_weights(chat_teacher, monkeypatch, extra):
     given = GIVEN | extra | {"steps": 7, "checkpoint_seconds": 0}
@@ -220,9 +226,10 @@ def test_lora_changes_only_linear_layers_and_can_be_saved_alone(chat_teacher, tm
     merged = tutee.distill(chat_teacher, saved(tmp_path / "start", start), **given).student
     changed = [name for name, value in merged.state_dict().items() if not value.equal(start[0].state_dict()[name])]
     assert len(changed) == {"llama": 14, "gpt2": 8}[family] and type(merged) is type(start[0])
-    tutee.distill(chat_teacher, tmp_path / "start", merge_lora=False, out="out", **given)
+    alone = tutee.distill(chat_teacher, tmp_path / "start", merge_lora=False, out="out", **given)
     assert (tmp_path / "out/adapter_model.safetensors").exists() and not (tmp_path / "out/model.safetensors").exists()
     torch.testing.assert_close(tutee.load("out").state_dict(), merged.state_dict())
+    assert tutee.predict(alone, HELD) == tutee.predict("out", HELD)
 
 
 def test_activations_are_recomputed_where_memory_is_short(chat_teacher, monkeypatch, capsys):
@@ -259,8 +266,29 @@ def test_the_tinyllama_shape_has_its_published_size():
 
 
 def test_a_teacher_that_knows_less_than_the_student_is_not_used(chat_teacher):
-    report = tutee.distill(model_and_tokenizer("llama"), chat_teacher, data=ROWS, **QUICK).report
+    given = {"teacher": model_and_tokenizer("llama"), "data": [*ROWS, {"prompt": "now up"}]}
+    report = tutee.distill(student=chat_teacher, out="out", **given, **QUICK).report
     assert (report["teacher_weight"], report["delivered"]) == (0, "control") and "not used" in str(report)
+    assert tutee.train("out/run.yaml", out="again", **given).report["method"] == report["method"]
+    prompts = {"data": [{"prompt": row["prompt"]} for row in ROWS], "validation_data": HELD}
+    assert "sequence-level" in tutee.distill(student=chat_teacher, **given | prompts, **QUICK).report["method"]
+
+
+def test_raw_text_keeps_its_files_apart_and_loses_its_repeats(chat_teacher):
+    given = GIVEN | {"data": prose(900), "eval_data": ["up up up"], "validation_data": ["wet wet"], "max_length": 8}
+    rows = tutee.distill(chat_teacher, allow_duplicates=True, **given).report["rows"]
+    assert (rows["eval"], rows["validation"], rows["overlapping"]) == (1, 1, 0) and rows["train"] > 400
+    documents = [" ".join(prose(9, seed)) for seed in range(10)]
+    report = tutee.distill(chat_teacher, **GIVEN | {"data": documents * 2, "eval_data": None}).report
+    assert "Left out 10 repeated documents" in report["notes"][0] and report["rows"]["skipped"] == 0
+    with pytest.raises(TuteeError, match="the evaluation rows are raw text"):
+        tutee.evaluate(chat_teacher, documents, metric="rouge-l")
+
+
+def test_a_template_that_can_think_is_saved_as_it_was_trained():
+    words = tokenizer(template=CHAT + "{% if enable_thinking is defined and not enable_thinking %}.{% endif %}")
+    result = tutee.distill(model_and_tokenizer("llama", words=words), **GIVEN)
+    assert result.tokenizer.apply_chat_template([{"role": "user", "content": "a"}], tokenize=False).endswith(".")
 
 
 def test_speedup_and_parameters_size_the_student(monkeypatch):

@@ -2,8 +2,9 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,6 +26,7 @@ COMPLETIONS = (
 )
 DOCUMENTS = (("text",), ("article", "dialogue", *TEXT_NAMES[1]))
 CONTEXTS, SYSTEMS = (("input",), ("context",)), (("system", "system_prompt"),)
+PROMPT_FILES = "prompt|question|instruction"
 ROLES = {
     "system": "system",
     "developer": "system",
@@ -79,10 +81,15 @@ class TextReader:
     texts_are: str = "documents"
     """What a lone column of texts holds: "documents" or "prompts". With "only documents" all rows must be such."""
     refuse_labels: bool = False
+    open_chats: bool = True
+    """A chat that ends with the user is a prompt. Else its earlier answers are what it teaches."""
 
     def read(self, given: Any, option: str) -> Iterator[Dialogue | Document]:
         """A large text, JSON Lines or Parquet file is read part by part."""
         path = Path(given).expanduser() if isinstance(given, str | os.PathLike) else None
+        if path and self.texts_are == "documents" and not self.text_column and re.search(PROMPT_FILES, path.stem, re.I):
+            yield from replace(self, texts_are="prompts").read(given, option)
+            return
         if path and path.suffix.lower() == ".txt" and self.texts_are != "prompts" and not self.prompt_column:
             for line, text in files.read_parts(path, DOCUMENT_CHARACTERS, whole_lines=False):
                 yield Document(f"{path}, line {line}", text, ends=False)
@@ -107,9 +114,15 @@ class TextReader:
             return found | {"messages": messages}
         prompt = None if raw else chosen("prompt_column", PROMPTS, self.completion_column)
         completion = None if raw else chosen("completion_column", COMPLETIONS, prompt)
-        # In a corpus, `source` says where a text is from.
-        if not self.prompt_column and plain_name(prompt) in ("source", "src") and columns.find("text") is not None:
-            prompt = None
+        if prompt is not None and not self.prompt_column:
+            text = columns.usual(DOCUMENTS[:1] if completion else DOCUMENTS, "text_column", [prompt])
+            if text is not None and plain_name(prompt) in ("source", "src"):  # it says where the text is from
+                prompt = None
+            elif text is not None and completion is None and plain_name(text) in ("text", "content"):
+                raise TuteeError(
+                    f"{name} has the columns {prompt} and {text}. Give --completion-column {text} if that is the "
+                    f"answer, --text-column {text} if it is raw text, or --prompt-column {prompt} to leave it out."
+                )
         if prompt is None:
             if (prompt := chosen("text_column", DOCUMENTS, completion)) is None:
                 raise TuteeError(
@@ -141,7 +154,11 @@ class TextReader:
                 yield Document(place, _text(cells["document"], place), group=group)
                 continue
             if "messages" in cells:
-                turns, given = _turns(_parsed(cells["messages"], place), "user", place), 0
+                turns = _turns(_parsed(cells["messages"], place), "user", place)
+                roles = [turn.role for turn in turns]
+                given = roles.index("user") if "user" in roles else 0  # a greeting answers nothing
+                if not self.open_chats and "assistant" in roles[given:]:
+                    turns = turns[: len(roles) - roles[::-1].index("assistant")]
             else:
                 turns = _turns(cells["prompt"], "user", place)
                 if context := _text(cells.get("context"), place).strip():

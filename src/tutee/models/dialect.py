@@ -1,6 +1,5 @@
 """How one model writes a dialogue: its chat template, its end token, and which tokens are the answers."""
 
-import re
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -17,6 +16,8 @@ from tutee.options import CAUSAL, MASKED, SEQ2SEQ
 
 # Stands for an answer while the template runs. It is a noncharacter, so no text means anything by it.
 BLANK = "\ufdd0answer\ufdd0"
+FIXED_DATE = "{% macro strftime_now(format) %}26 Jul 2024{% endmacro %}"
+"""For templates that write today's, which would make every row a new one at midnight."""
 PLAIN_TEMPLATE = (
     "{{ %s }}{%% for message in messages %%}{{ message.content }}"
     "{{ eos_token if message.role == 'assistant' else '%s' }}{%% endfor %%}"
@@ -38,6 +39,8 @@ class Dialect:
         if self.kind != MASKED and not self.stops:
             raise TuteeError(f"{self.name} has no end token. Set its tokenizer's eos_token.")
         self.start: Any = getattr(settings, "decoder_start_token_id", None)
+        self.forced = getattr(settings, "forced_bos_token_id", None) if self.kind == SEQ2SEQ else None
+        """The first token of every answer, which for some translators names the language."""
         self.template = getattr(tokenizer, "chat_template", None) and tokenizer.get_chat_template()
         self.template = self.template or PLAIN_TEMPLATE % ("bos_token" if self.opening else "''", "\\n" * (not joins))
         self.end, self.lead = next(iter(self.stops), -1), ""
@@ -72,7 +75,7 @@ class Dialect:
         messages = [{"role": role, "content": text} for role, text in turns]
         try:
             text = self.tokenizer.apply_chat_template(
-                messages, chat_template=self.template, tokenize=False, enable_thinking=False
+                messages, chat_template=FIXED_DATE + self.template, tokenize=False, enable_thinking=False
             )
         except TemplateError as error:
             if [role for role, _ in turns[:2]] == ["system", "user"]:  # some templates know no system
@@ -80,7 +83,7 @@ class Dialect:
             raise TuteeError(f"{place} does not fit the chat template of {self.name} ({cause(error)}).") from None
         if text.count(BLANK) != sum(turn == ("assistant", BLANK) for turn in turns):
             raise TuteeError(f"{place}: the chat template of {self.name} does not write each answer once.")
-        return re.split(BLANK, text)
+        return text.split(BLANK)
 
     def contexts(self, turns: Sequence[Turn], answered: Sequence[int], place: str) -> list[np.ndarray]:
         """The tokens before each of the `answered` turns, back to the end token of the one before."""

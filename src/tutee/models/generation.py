@@ -20,13 +20,13 @@ from tutee.data.examples import common_start, tokens, without_middle
 from tutee.losses import Head, draw_tokens
 from tutee.models import hub
 from tutee.models.dialect import Dialect
-from tutee.models.hardware import cast_for_now
+from tutee.models.hardware import cast_for_now, free_memory
 from tutee.models.heads import head_input
 from tutee.models.language import LanguageModel
 from tutee.options import SEQ2SEQ
 
 # (rows, tokens of prompts and answers) in a batch.
-CPU_BATCH, GPU_BATCH = (128, 1 << 14), (512, 1 << 16)
+CPU_BATCH, GPU_BATCH = (128, 1 << 15), (512, 1 << 16)
 
 
 @dataclass(frozen=True)
@@ -95,8 +95,14 @@ def generate(
         return
     prompts, most = zip(*(room_for(dialect, prompt, decoding.max_new_tokens) for prompt in prompts), strict=True)
     max_rows, max_tokens = CPU_BATCH if model.device.type == "cpu" else GPU_BATCH
+    max_tokens = min(max_tokens, max(1, free_memory(model.device) // 3 // _cache_bytes(model)))
     sizes = np.array([len(prompt) for prompt in prompts]) + most
-    for group in group_by_length(sizes, max_tokens // decoding.beams, max_rows // decoding.beams or 1, max_tokens // 8):
+    groups = group_by_length(
+        sizes, max_tokens // decoding.beams or 1, max_rows // decoding.beams or 1, max_tokens // 8 or 1
+    )
+    if decoding.beams > 1:  # a search has one limit for all its rows
+        groups = [group[np.take(most, group) == limit] for group in groups for limit in set(np.take(most, group))]
+    for group in groups:
         own, limits = [prompts[row] for row in group], np.array(most)[group]
         with inferring(model), inferring(guide.model) if guide else nullcontext():
             if decoding.beams > 1:
@@ -108,6 +114,14 @@ def generate(
                 part = guide and guide._replace(prompts=[guide.prompts[row] for row in group])
                 found = _draw(model, dialect, own, decoding, limits, np.array(draws), keep_states, part)
         yield from (answer._replace(row=int(group[answer.row])) for answer in found)
+
+
+def _cache_bytes(model: LanguageModel) -> int:
+    """About what the keys and values of one token take."""
+    config = model.model.config.get_text_config()
+    heads = getattr(config, "num_attention_heads", 1)
+    width = config.hidden_size * (getattr(config, "num_key_value_heads", None) or heads) // heads
+    return 2 * config.num_hidden_layers * width * (2 if model.arithmetic.precision == "bf16" else 4)
 
 
 class _Decoder:
@@ -174,7 +188,6 @@ def _draw(
     if guide:
         fitting = [room_for(guide.dialect, prompt, decoding.max_new_tokens)[0] for prompt in guide.prompts]
         decoders.append(_Decoder(guide.model, guide.dialect, fitting))
-    forced = getattr(model.model.generation_config, "forced_bos_token_id", None) if model.kind == SEQ2SEQ else None
     shape = (len(prompts), int(limits.max()))
     ids, log_chances, lengths = np.zeros(shape, np.int32), np.zeros(shape, np.float32), limits.copy()
     states = decoders[0].states.new_empty(*shape, decoders[0].states.shape[-1]) if keep_states else None
@@ -189,8 +202,8 @@ def _draw(
             chosen = draw_tokens(logits, 1, offsets, 1.0 if guide else decoding.temperature)[:, 0]
         else:
             chosen = logits.argmax(-1)
-        if step == 0 and forced is not None:
-            chosen.fill_(forced)
+        if step == 0 and dialect.forced is not None:
+            chosen.fill_(dialect.forced)
         ids[rows, step] = chosen.cpu().numpy()
         if guide:
             log_chances[rows, step] = logits.gather(1, chosen[:, None])[:, 0].cpu().numpy()
@@ -231,7 +244,7 @@ def _search(
         eos_token_id=dialect.stops,
         pad_token_id=dialect.end,
         decoder_start_token_id=dialect.start,
-        forced_bos_token_id=own.forced_bos_token_id,
+        forced_bos_token_id=dialect.forced,
         suppress_tokens=model.spare_columns() or None,
     )
     try:

@@ -49,7 +49,7 @@ class LanguageModel(nn.Module):
             cast(model.parameters(), torch.float32)
         self.arithmetic = Arithmetic.choose(device, "fp32", model.num_parameters())
         self.vocabulary = min(max(tokenizer.get_vocab().values()) + 1, model.config.get_text_config().vocab_size)
-        if self.vocabulary < tokenizer.vocab_size:
+        if set(range(self.vocabulary, tokenizer.vocab_size)) - set(tokenizer.all_special_ids):
             raise TuteeError(f"{name} has fewer embeddings than its tokenizer has tokens. Give it its own tokenizer.")
         self.token_limit = hub.token_limit(model, tokenizer)
         self.dropout = self.recompute = self.fused = self.packs = False

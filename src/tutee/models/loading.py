@@ -80,6 +80,7 @@ def load(source: Any, kind: str, trust_remote_code: bool, spare_tokenizer: Any =
         if isinstance(source, str) and Path(source, ADAPTER).is_file():
             return _with_adapters(auto, source, trust_remote_code), hub.tokenizer_of(source, trust_remote_code, None)
         if isinstance(source, str):
+            source = str(Path(source).absolute()) if Path(source).is_dir() else source  # adapters will name it
             model, report = auto.from_pretrained(source, output_loading_info=True, trust_remote_code=trust_remote_code)
             if report["missing_keys"] and spare_tokenizer is None:
                 raise TuteeError(

@@ -63,11 +63,21 @@ class Bridge:
         assert self.columns is not None
         return tokens(np.where(self.columns[answer] >= 0, self.columns[answer], self.teacher.end))
 
+    def align_all(self, answers: Sequence[np.ndarray]) -> tuple[Sequence[np.ndarray], np.ndarray, np.ndarray]:
+        """As `align`, with the spans of all answers numbered through."""
+        theirs, *sides = zip(*map(self.align, answers), strict=True)
+        firsts = np.cumsum([0, *(1 + max(map(np.max, both)) for both in zip(*sides, strict=True))])
+        own, other = (tokens(*(spans + first for spans, first in zip(side, firsts, strict=False))) for side in sides)
+        return theirs, own, other
+
     def align(self, answer: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The answer in the teacher's tokens, and the span of each token of the student's and of the teacher's.
 
         A span ends where a token of each ends on the same byte. The end tokens are a span of their own.
         """
+        if len(inner := np.flatnonzero(np.isin(answer[:-1], self.student.stops))):  # a block of several documents
+            parts, own, theirs = self.align_all(np.split(answer, inner + 1))
+            return tokens(*parts), own, theirs
         ended = self.student.ended(answer)
         text, own_ends = _spelt(self.student.tokenizer, answer[: len(answer) - ended].tolist())
         found = self.teacher.tokenizer(

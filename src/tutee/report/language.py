@@ -77,7 +77,8 @@ def _against_teacher(report: Figures) -> str:
     if not difference["clear"]:
         return unclear(difference, metric, "student and teacher")
     if _is_gain(difference, metric):
-        return f"It is {gap(difference, metric)} better than the teacher on these rows, whose style it was trained on."
+        why = ", and it was trained on rows like them" * bool(report["rows"]["labelled"])
+        return f"It is {gap(difference, metric)} better than the teacher on these rows{why}."
     return f"It is {gap(difference, metric)} worse than the teacher."
 
 

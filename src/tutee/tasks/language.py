@@ -17,7 +17,7 @@ from tutee.models.dialect import Dialect
 from tutee.models.vocabularies import Bridge
 from tutee.options import MASKED, SEQ2SEQ
 
-DOCUMENTS_AT_ONCE = 32
+DOCUMENTS_AT_ONCE, REMEMBERED_DOCUMENTS = 32, 2_000_000
 TELLING_LINE = 50
 """A line of this many characters that is both in training and in evaluation text is an overlap, not a phrase."""
 SHOWN_CHARACTERS = 2000
@@ -48,7 +48,9 @@ class Corpus:
         self.roles: dict[str, np.ndarray] = {}
         self._identities, self._groups, self._sizes = bytearray(), list[int](), list[tuple[int, int]]()
         self._group_numbers: dict[str | None, int] = {None: -1}
-        self._held_lines: set[int] = set()
+        self._held_lines, self._documents = set[int](), set[int]()
+        self.drops_repeats = False
+        """Of documents. Their blocks would differ, so a split could not keep them on one side."""
 
     def read(self, role: str, items: Iterable[Dialogue | Document], held_out: bool) -> None:
         """Read the roles that are `held_out` first: their lines are then left out of the raw text of the others."""
@@ -73,7 +75,7 @@ class Corpus:
 
     @property
     def identities(self) -> np.ndarray:
-        """Equal for rows with the same first prompt, whatever its case and spaces."""
+        """Equal for rows with the same prompts, whatever their case and spaces."""
         return np.frombuffer(bytes(self._identities), KEY)
 
     @property
@@ -85,16 +87,18 @@ class Corpus:
         """For each row, the tokens of its contexts and of its answers."""
         return np.array(self._sizes).reshape(-1, 2)
 
-    def _add_dialogue(self, dialogue: Dialogue) -> None:
+    def _add_dialogue(self, dialogue: Dialogue, identity: bytes = b"") -> None:
         turns, place = dialogue.turns, dialogue.place
         if not turns:
             self.counts["skipped"] += 1
             return
         answered = [i for i, turn in enumerate(turns) if turn.role == "assistant" and i >= dialogue.given]
         answered = answered if dialogue.answer is not None else []
+        asked = " ".join(turn.text for turn in turns if turn.role != "assistant")
+        identity = identity or " ".join(asked.casefold().split()).encode()
         if len(answered) > 1 and SEQ2SEQ in (self.student.kind, self.teacher.kind):  # it gives one answer to a source
             for index in answered:
-                self._add_dialogue(dialogue._replace(turns=turns[: index + 1], given=index))
+                self._add_dialogue(dialogue._replace(turns=turns[: index + 1], given=index), identity)
             return
         dialects = dict.fromkeys((self.student, self.teacher))
         prompts = [dialect.prompt(dialogue.prompt, place) for dialect in dialects]
@@ -109,9 +113,7 @@ class Corpus:
         row = self._with_answers(row, contexts[0], contexts[-1], answers) if answers else row
         kept = sum(map(len, (*row.contexts, *row.answers))) or min(whole, self.max_length)
         self.counts["truncated"] += kept < whole
-        opening = next(index for index, turn in enumerate(turns) if turn.role == "user")
-        asked = turns[: max(opening + 1, dialogue.given) if len(answered) < 2 else opening + 1]
-        self.add(row, " ".join(" ".join(turn.text for turn in asked).casefold().split()).encode(), dialogue.group)
+        self.add(row, identity, dialogue.group)
 
     def _with_answers(
         self, row: Row, contexts: Sequence[np.ndarray], theirs: Sequence[np.ndarray], answers: Sequence[np.ndarray]
@@ -133,6 +135,13 @@ class Corpus:
         )
 
     def _apart(self, document: Document, noted: set[int] | None) -> Document:
+        if self.drops_repeats and document.ends and len(document.text) >= TELLING_LINE:
+            if (digest := xxh3_64_intdigest(document.text.strip().encode())) in self._documents:
+                self.counts["repeated"] += 1
+                self.counts["skipped"] -= 1  # it is not also an empty row
+                return document._replace(text="")
+            if len(self._documents) < REMEMBERED_DOCUMENTS:
+                self._documents.add(digest)
         if noted is None and not self._held_lines:
             return document
         lines = document.text.splitlines(keepends=True)
@@ -190,14 +199,12 @@ class Corpus:
         example = student.example(row.contexts, row.answers)
         if bridge.shared:
             return Pair(example, teacher.example(row.teacher_contexts, [bridge.to_teacher(a) for a in row.answers]))
-        answers, *sides = zip(*map(bridge.align, row.answers), strict=True)
-        firsts = np.cumsum([0, *(1 + max(map(np.max, both)) for both in zip(*sides, strict=True))])
-        own, theirs = (tokens(*(spans + first for spans, first in zip(side, firsts, strict=False))) for side in sides)
+        answers, own, theirs = bridge.align_all(row.answers)
         if teacher.kind == SEQ2SEQ:
             read = teacher.example(row.teacher_contexts, [answers[0][: teacher.limit]])
         else:
             read = teacher.example(*fitted(row.teacher_contexts, answers, teacher.limit))
-        whole = theirs[len(read.labels)] if len(theirs) > len(read.labels) else firsts[-1]
+        whole = theirs[len(read.labels)] if len(theirs) > len(read.labels) else np.inf
         own, theirs = (np.where(spans < whole, spans, -1) for spans in (own, theirs[: len(read.labels)]))
         return Pair(example, read, (own, theirs))
 

@@ -221,7 +221,14 @@ class LanguageTeacher:
         self, dialect: Dialect, prompts: Sequence[np.ndarray], decoding: Decoding, seed: int, keep_states: bool = False
     ) -> list[np.ndarray]:
         """Each is stored as it finishes. With `keep_states`, so are its word-level targets, from the same pass."""
-        settings = [asdict(decoding), dialect.stops, dialect.limit, seed if decoding.temperature else None]
+        settings = [
+            asdict(decoding),
+            dialect.stops,
+            dialect.limit,
+            dialect.start,
+            dialect.forced,
+            seed if decoding.temperature else None,
+        ]
         cache, states = self._cache("answers", *settings), self.cache(Form())
         keys = [xxh3_128_digest(prompt.data) for prompt in prompts]
         found = {key: np.frombuffer(stored, np.int32) for key in keys if (stored := cache.get(key)) is not None}

@@ -45,7 +45,9 @@ class Named:
         if isinstance(trained := getattr(given, "classifier", None), Classifier):  # the result of a run
             return cls(option, trained.name, trained)
         if hasattr(given, "recipe") and hasattr(given, "student"):  # that of a run of language models
-            return cls(option, given.report["models"]["student"]["name"], (given.student, given.tokenizer))
+            model = given.student
+            model = copy.deepcopy(model).merge_and_unload() if hasattr(model, "merge_and_unload") else model
+            return cls(option, given.report["models"]["student"]["name"], (model, given.tokenizer))
         return cls(option, given, specs.model(given, option))
 
     @property

@@ -1,8 +1,8 @@
 """From options to a language `Lesson`: the method chosen, rows split, the student built, the teacher asked."""
 
 import copy
+import os
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -60,10 +60,8 @@ class LanguagePlan:
             check_own_loss(options.loss, 11 if scene.shared else 2)
         if not scene.shared and (options.policy_gradient or options.teacher_cache == "sampled"):
             raise TuteeError("--policy-gradient and --teacher-cache sampled need one tokenizer for both models.")
-        if options.metric in case.TEXT_METRICS[2:] and not len(corpus.rows[self.split.eval[0]].prompt):
-            raise TuteeError(
-                f"--metric {options.metric} scores answers to prompts, and the evaluation rows are raw text."
-            )
+        scene.refuse_unscorable(self.split.eval)
+        self.identity = self._identity()  # now, before the student is built and the teacher adds its answers
 
     def _cases(self) -> set[str]:
         options, is_cut = self.options, self.origin == "cut"
@@ -104,7 +102,8 @@ class LanguagePlan:
                 options.on_policy and options.teacher_weight == 0
             ),
             "Adapters alone need a stored model to stand on. Leave --no-merge-lora out, or name a --student.": (
-                options.merge_lora is False and (self.origin != "trained" or not isinstance(options.student, str))
+                options.merge_lora is False
+                and (self.origin != "trained" or not isinstance(options.student, str | os.PathLike))
             ),
             "--lora freezes the student, and fresh weights must all train. Leave it out.": (
                 options.lora and self.origin == "fresh"
@@ -119,7 +118,9 @@ class LanguagePlan:
         scene, options, corpus = self.scene, self.options, self.scene.corpus
         groups = corpus.groups
         if not scene.has_prompts and len(groups) >= 50 * NEIGHBOURS:  # neighbouring blocks share their subject
-            groups = np.where(groups < 0, groups.max() + 1 + np.arange(len(groups)) // NEIGHBOURS, groups)
+            for rows in corpus.roles.values():
+                runs = groups.max() + 1 + np.arange(len(rows)) // NEIGHBOURS
+                groups[rows] = np.where(groups[rows] < 0, runs, groups[rows])
         splitter = _Splitter(
             corpus.identities, self.answered - 1, groups if groups.max() >= 0 else None, not options.allow_duplicates
         )
@@ -143,8 +144,7 @@ class LanguagePlan:
             return rows[:0]
         return rows if options.sequence_level else rows[~self.answered[rows]]
 
-    @cached_property
-    def identity(self) -> dict[str, str | None]:
+    def _identity(self) -> dict[str, str | None]:
         """What a resumed run must share with the one it continues, beside its options."""
         student, loss = self.scene.student, specs.imported(self.options.loss, "loss")
         return {
@@ -191,7 +191,7 @@ class LanguagePlan:
         usual = defaults.MASKED_TEACHER_WEIGHT if self.scene.kind == MASKED else defaults.TEACHER_WEIGHTS[self.origin]
         rows = np.concatenate([split.validation, split.train])
         rows = rows[self.answered[rows]][:CHECKED_ROWS]
-        if not len(rows) or options.on_policy or options.sequence_level:
+        if not self.answered[split.train].any() or options.on_policy or options.sequence_level:
             return {"weight": usual, "rows": 0, "reason": ""}
         theirs, own = bits_per_byte(self.scene, rows, self.student)
         found = f"On {counted(len(rows), 'row')} the teacher needs {theirs:.3g} bits a byte"
@@ -203,15 +203,16 @@ class LanguagePlan:
     def lesson(self, weight: float) -> Lesson:
         """Get the teacher's answers and targets, and let its body go if they are all stored."""
         scene, split, options = self.scene, self.split, self.options
-        unused = weight == 0 and self.asked.teacher_weight == "auto"
+        if unused := weight == 0 and self.asked.teacher_weight == "auto":  # nor for anything else, also in a repeat
+            options = self.options = options.replace(
+                sequence_level=False, cosine_weight=0.0, beams=None, sampling_temperature=None
+            )
         loss = options.loss if options.loss in TOKEN_LOSSES else specs.function(options.loss, "loss")
         assert options.temperature and options.batch_size and options.steps
-        mix = Mix(weight, options.temperature, loss, (options.cosine_weight or 0) * (not unused), scene.form)
+        mix = Mix(weight, options.temperature, loss, options.cosine_weight or 0, scene.form)
         decoding = replace(scene.decoding, temperature=options.sampling_temperature or 0.0, beams=options.beams or 1)
         own = Rows(*(rows[self.answered[rows]] for rows in (split.train, split.validation)))
-        asked = Rows(
-            *(self._for_the_teacher(rows)[: 0 if unused else None] for rows in (split.train, split.validation))
-        )
+        asked = Rows(*(self._for_the_teacher(rows) for rows in (split.train, split.validation)))
         fixed_steps = options.steps - int(options.steps * (options.on_policy or 0) + 1e-9)
         kept = np.setdiff1d(own.train, asked.train)
         # A short run need not pay for rows that it will not reach.

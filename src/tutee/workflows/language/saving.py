@@ -10,6 +10,8 @@ from tutee.models.language import LanguageModel
 from tutee.options import CAUSAL, MASKED, SEQ2SEQ
 
 WEIGHT_FILES = ["model.safetensors", "model.safetensors.index.json", "adapter_config.json", "adapter_model.safetensors"]
+NO_THINKING = "{% set enable_thinking = enable_thinking | default(false) %}"
+"""A student is trained on answers without reasoning, so that is how it should be asked."""
 USAGE = {
     CAUSAL: (
         "from transformers import pipeline\n\n"
@@ -43,13 +45,15 @@ def finished(student: LanguageModel, dialect: Dialect, has_prompts: bool, max_ne
     model, tokenizer = student.model, copy.deepcopy(student.tokenizer)
     if student.kind == CAUSAL and has_prompts and not tokenizer.chat_template:
         tokenizer.chat_template = dialect.template
+    if student.kind == CAUSAL and has_prompts and "enable_thinking" in dialect.template:
+        tokenizer.chat_template = NO_THINKING + dialect.template.removeprefix(NO_THINKING)
     if student.kind != MASKED:
         model.generation_config = GenerationConfig(
             bos_token_id=tokenizer.bos_token_id,
             eos_token_id=dialect.stops,
             pad_token_id=dialect.end if tokenizer.pad_token_id is None else tokenizer.pad_token_id,
             decoder_start_token_id=dialect.start,
-            forced_bos_token_id=model.generation_config.forced_bos_token_id,
+            forced_bos_token_id=dialect.forced,
             suppress_tokens=student.spare_columns() or None,
             max_new_tokens=max_new_tokens,
             do_sample=False,

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
@@ -91,7 +92,8 @@ class LanguageScene:
         for role in sorted(
             (role for role, given in data.items() if given is not None), key=lambda role: role != "data"
         ):
-            items = text_reader(options, [kind, self.kind], prompts or self.has_prompts).read(data[role], role)
+            reader = text_reader(options, [kind, self.kind], prompts or self.has_prompts)
+            items = replace(reader, open_chats=prompts or role == "unlabelled").read(data[role], role)
             first = list(islice(items, FIRST_ROWS))
             if role == "data":
                 self.has_prompts = any(isinstance(item, Dialogue) for item in first)
@@ -132,6 +134,8 @@ class LanguageScene:
         models = [model for model in (self.student, theirs) if model]
         self.note(*(sentence for model in models for sentence in model.slow_paths()))
         self._read([Dialect(model, self._joins) for model in models], root)
+        if theirs and theirs.tokenizer.chat_template and not self.has_prompts and seed is not None:
+            progress.say("The data is read as raw text. If each line or text is a prompt, add --sequence-level.")
         self.shared = self.corpus.bridge.shared
         if self.kind == MASKED and not self.shared:
             raise TuteeError("A masked student needs its teacher's tokenizer. Leave --student out to cut one from it.")
@@ -146,6 +150,7 @@ class LanguageScene:
         self.corpus = corpus = Corpus(student, teacher, length, scratch)
         # The teacher's template or tokenizer may need more tokens for the same row.
         teacher.limit, student.limit = min(teacher.limit, length + (128 if corpus.bridge.shared else length)), length
+        corpus.drops_repeats = hasattr(self.options, "eval_data") and "eval_data" not in self._items
         for role in sorted(self._items, key=[*HELD_OUT, *self._items].index):
             corpus.read(role, self._items.pop(role), role in HELD_OUT)
             if not len(corpus.roles[role]):
@@ -155,13 +160,21 @@ class LanguageScene:
             self.note(f"Skipped {counted(counts['skipped'], 'row')} without a prompt or a text.")
         if counts["truncated"]:
             self.note(f"Cut {counted(counts['truncated'], 'row')} to {length:,} tokens. See --max-length.")
+        if counts["repeated"]:
+            self.note(f"Left out {counted(counts['repeated'], 'repeated document')}, which could end up held out too.")
         if counts["overlapping_lines"]:
             self.note(f"Left out {counted(counts['overlapping_lines'], 'line')} that held-out text also has.")
         lengths = corpus.sizes[:, 1]
         usual = (
             math.ceil(np.quantile(lengths[lengths > 0], 0.95) * 1.25 / 16) * 16 if lengths.any() else USUAL_NEW_TOKENS
         )
+        if getattr(self.options, "sequence_level", None) or not lengths.all():  # the teacher answers at its own length
+            usual = max(usual, USUAL_NEW_TOKENS)
         self.decoding = Decoding(self.options.max_new_tokens or min(usual, length))
+
+    def refuse_unscorable(self, rows: np.ndarray) -> None:
+        if (metric := self.options.metric) in TEXT_METRICS[2:] and not len(self.corpus.rows[rows[0]].prompt):
+            raise TuteeError(f"--metric {metric} scores answers to prompts, and the evaluation rows are raw text.")
 
     def sample(self, rows: np.ndarray) -> list[Example]:
         """A few short rows as the teacher reads them. They are chosen by content, so not by the seed."""

@@ -84,6 +84,7 @@ def evaluate(
     scene.open()
     assert scene.student
     rows = scene.corpus.roles["data"]
+    scene.refuse_unscorable(rows)
     if scene.teacher:
         scene.teacher.stores = kind != MASKED
         scene.settle_teacher(options.teacher_precision, rows)
