@@ -47,13 +47,22 @@ def test_the_states_of_generating_are_those_of_a_second_pass(family):
     torch.testing.assert_close(logits, own_logits(model, examples), atol=1e-4, rtol=1e-4)
 
 
+def test_prompts_that_need_several_passes_give_the_same_answers(monkeypatch):
+    model = wrapped("gemma2")
+    whole = answers(model, Dialect(model), prompts(), Decoding(20))
+    monkeypatch.setattr("tutee.models.language.CPU_TOKENS", 24)
+    monkeypatch.setattr("tutee.models.attention.LINE_STEP", 1)
+    parts = answers(model, Dialect(model), prompts(), Decoding(20))
+    assert [answer.ids.tolist() for answer in parts] == [answer.ids.tolist() for answer in whole]
+
+
 def test_finished_rows_leave_the_batch_and_the_shared_start_is_read_once():
     model, shapes = wrapped("llama"), []
     dialect = Dialect(model)
     dialect.stops = list(range(0, 330, 4))
     model.model.get_input_embeddings().register_forward_hook(lambda _, given, __: shapes.append(given[0].shape))
     answers(model, dialect, prompts(30), Decoding(12))
-    assert shapes[0] == (1, 3) and shapes[1][0] == 30 and shapes[-1][0] < 10
+    assert shapes[0] == (1, sum(map(len, prompts(30))) - 3 * 29) and shapes[1][0] > 20 > 10 > shapes[-1][0]
 
 
 def test_draws_follow_the_models_own_distribution_whatever_its_checkpoint_says():

@@ -49,6 +49,17 @@ def test_no_gradient_leads_from_one_row_to_another(family):
     assert len(layout.line.ids) == 21 - 2 * (model.kind == "causal-lm"), "no padding, and a shared start once"
 
 
+@pytest.mark.parametrize("family", ["gpt2", "bart", "bert"])
+def test_filling_up_a_long_line_changes_no_gradient(family):
+    model = wrapped(family)
+    examples = random_examples(model.kind, [41] * 15)
+    assert len(Layout.of(examples, family != "bert", CPU).line.ids) in (608, 640)
+    found, expected = (
+        logits.square().mean() for logits in (model.head(model(examples).states), own_logits(model, examples))
+    )
+    torch.testing.assert_close(gradients(found, model), gradients(expected, model), atol=2e-5, rtol=1e-3)
+
+
 @pytest.mark.parametrize("family", ["llama", "gemma2", "t5"])
 def test_the_fused_attention_kernel_agrees_too(family, monkeypatch):
     monkeypatch.setattr("tutee.models.attention.LONGEST_AS_PRODUCTS", 0)

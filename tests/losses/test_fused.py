@@ -12,6 +12,7 @@ from tutee.options import TOKEN_LOSSES
 def small_chunks(monkeypatch):
     monkeypatch.setattr(fused, "CHUNK_LOGITS", 50 * 8)
     monkeypatch.setattr(fused, "CPU_PIECE_LOGITS", 50 * 3)
+    monkeypatch.setattr(fused, "ROW_STEP", 3)
 
 
 def leaves():
@@ -65,7 +66,7 @@ def test_no_tensor_of_tokens_by_vocabulary_exists():
     states, weight = torch.randn(200, 2, requires_grad=True), torch.randn(50, 2, requires_grad=True)
     with Watch():
         fused_loss(states, Head(weight), states.detach() + 1, Head(weight.detach())).backward()
-    assert largest[0] <= 400 and weight.grad.abs().sum() > 0
+    assert largest[0] <= 450 and weight.grad.abs().sum() > 0
 
 
 def test_a_function_of_ones_own_serves_and_logits_can_be_given_whole():

@@ -13,7 +13,7 @@ from tutee.losses.soft_targets import Loss, hard_term, soft_term
 
 # Logits in one matrix product, and in one call of the divergence. On CPU the latter must fit the processor's cache.
 CHUNK_LOGITS, CPU_PIECE_LOGITS = 1 << 25, 1 << 19
-UNKNOWN_LOGIT = -1e4
+ROW_STEP, UNKNOWN_LOGIT = 32, -1e4
 
 
 @dataclass(frozen=True)
@@ -68,18 +68,25 @@ def _slices(count: int, most: int) -> list[slice]:
     return [slice(start, min(start + size, count)) for start in range(0, count, max(1, size))]
 
 
+def _rounded(states: Tensor) -> Tensor:
+    """With rows of zeros up to a round number, since the CPU compiles and keeps a kernel for each new shape."""
+    return functional.pad(states, (0, 0, 0, -len(states) % ROW_STEP)) if len(states) > 2 * ROW_STEP else states
+
+
 def _chunks(student: Outputs, teacher: Outputs | None) -> Iterator[tuple[slice, Tensor, Callable[..., Any]]]:
     """Each chunk's tokens, its projected states, and a function that applies a term to it piece by piece."""
     states, head = student
     vocabulary = states.shape[-1] if head.weight is None else len(head.weight)
     other = teacher[1].for_products(states.device) if teacher else None
     for chunk in _slices(len(states), CHUNK_LOGITS // vocabulary):
-        own = head.project(states[chunk].detach())
-        theirs = other.project(teacher[0][chunk].detach()) if teacher and other else None
+        own = head.project(_rounded(states[chunk].detach()))
+        theirs = other.project(_rounded(teacher[0][chunk].detach())) if teacher and other else None
 
         def apply(term: Term, gradient: Tensor | None, own: Any = own, theirs: Any = theirs, at: slice = chunk) -> Any:
             values = []
-            for piece in _slices(len(own), (CPU_PIECE_LOGITS if own.is_cpu else CHUNK_LOGITS // 4) // vocabulary):
+            for piece in _slices(
+                at.stop - at.start, (CPU_PIECE_LOGITS if own.is_cpu else CHUNK_LOGITS // 4) // vocabulary
+            ):
                 with torch.set_grad_enabled(gradient is not None), torch.autocast(own.device.type, enabled=False):
                     leaf = own[piece].detach().requires_grad_(gradient is not None)
                     tokens = slice(at.start + piece.start, at.start + piece.stop)
@@ -111,9 +118,10 @@ class _SumOverTokens(torch.autograd.Function):
             gradient = for_states[chunk] if head.weight is None else projected
             total = total + apply(term, gradient).sum()
             if head.weight is not None:
-                for_states[chunk] = functional.linear(gradient, head.weight.t())
+                gradient[chunk.stop - chunk.start :] = 0
+                for_states[chunk] = functional.linear(gradient, head.weight.t())[: chunk.stop - chunk.start]
             if ctx.needs_input_grad[1]:
-                read = states[chunk].to(gradient)
+                read = _rounded(states[chunk].to(gradient))
                 for words in _slices(len(weight), CHUNK_LOGITS // 8 // weight.shape[1]):
                     part = functional.linear(gradient[:, words].t(), read.t())
                     (for_weight[words].add_ if chunk.start else for_weight[words].copy_)(part)

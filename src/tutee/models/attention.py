@@ -5,12 +5,12 @@ each row's own tokens, so no row can see another. A start that all rows share, s
 line once.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,9 +24,21 @@ from tutee.models.hardware import forwarding
 NAME = "tutee_rows"
 # (tokens, padding) in one call of attention: on CPU its scores should stay in the processor's cache.
 CPU_GROUP, GPU_GROUP = (1024, 64), (65536, 4096)
-WIDTH_STEP = 16
-"""The CPU compiles a kernel for each new shape, so attention sees few."""
+WIDTH_STEP, LINE_STEP = 16, 32
+"""The CPU compiles and keeps a kernel for each new shape, so attention and a long line come in few."""
 LONGEST_AS_PRODUCTS = 2048
+
+
+class Settings(NamedTuple):
+    scale: float
+    dropout: float
+    window: int | None
+    cap: float | None
+    bias: Tensor | None
+
+
+Attend = Callable[[nn.Module, Tensor, Tensor, Tensor, Settings], Tensor]
+"""(module, queries, keys, values, settings) -> (batch, tokens, heads, size)."""
 
 
 class Line:
@@ -40,7 +52,8 @@ class Line:
         ]
         """For each row, where its tokens are in the line."""
         self.shapes = [(len(group), -(-int(lengths[group].max()) // WIDTH_STEP) * WIDTH_STEP) for group in groups]
-        ids, positions, slots = np.zeros((3, int((lengths - shared).sum()) + shared), np.int64)
+        size = int((lengths - shared).sum()) + shared
+        ids, positions, slots = np.zeros((3, size + -size % LINE_STEP * (size > 16 * LINE_STEP)), np.int64)
         gather, slot = np.zeros(sum(count * width for count, width in self.shapes), np.int64), 0
         for group, (_, width) in zip(groups, self.shapes, strict=True):
             for row in group:
@@ -106,47 +119,47 @@ class Layout:
             self._masks[name] = like.new_zeros(hidden.shape).masked_fill_(hidden, torch.finfo(like.dtype).min / 2)
         return self._masks[name]
 
-
-_layout: ContextVar[Layout] = ContextVar("layout")
-
-
-def _attend_by_row(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **settings: Any
-) -> tuple[Tensor, None]:
-    layout = _layout.get()
-    asking, asked, causal = layout.lines(module)
-    window, bias, cap = (settings.get(name) for name in ("sliding_window", "position_bias", "softcap"))
-    layout.windows |= {window} if window else set()
-    scale, dropout = settings.get("scaling") or query.shape[-1] ** -0.5, settings.get("dropout", 0.0)
-    parts = []
-    split = zip(asking.split(query.to(value.dtype)), asked.split(key.to(value.dtype)), asked.split(value), strict=True)
-    for group, (queries, keys, values) in enumerate(split):
-        width = keys.shape[2]
-        # On CPU the fused kernel's backward pass is slow, and so is its start on short rows.
-        plainly = cap or (queries.is_cpu and width <= LONGEST_AS_PRODUCTS)
-        mask = None
-        if plainly or not causal or bias is not None or (window or width) < width:
-            mask = layout.mask(queries, asked, group, causal, window)
-            mask = mask if bias is None else mask + bias[..., : queries.shape[2], :width].to(mask)
-        if plainly:
-            parts.append(_products(queries, keys, values, mask, scale, cap, dropout))
-        else:
-            parts.append(
-                functional.scaled_dot_product_attention(
-                    queries, keys, values, mask, dropout, is_causal=mask is None, scale=scale, enable_gqa=True
-                )
-            )
-    return asking.join(parts), None
+    def attend(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, settings: Settings) -> Tensor:
+        asking, asked, causal = self.lines(module)
+        window, bias, parts = settings.window, settings.bias, []
+        self.windows |= {window} if window else set()
+        split = asking.split(query.to(value.dtype)), asked.split(key.to(value.dtype)), asked.split(value)
+        for group, (queries, keys, values) in enumerate(zip(*split, strict=True)):
+            width = keys.shape[2]
+            # On CPU the fused kernel is slower, and its backward pass much slower.
+            plainly = settings.cap or (queries.is_cpu and width <= LONGEST_AS_PRODUCTS)
+            mask: Any = None
+            if plainly or not causal or bias is not None or (window or width) < width:
+                mask = self.mask(queries, asked, group, causal, window)
+                mask = mask if bias is None else mask + bias[..., : queries.shape[2], :width].to(mask)
+            if plainly:
+                parts.append(as_products(queries, keys, values, mask, settings))
+            else:
+                fused = partial(functional.scaled_dot_product_attention, scale=settings.scale, enable_gqa=True)
+                parts.append(fused(queries, keys, values, mask, settings.dropout, is_causal=mask is None))
+        return asking.join(parts)
 
 
-def _products(queries: Tensor, keys: Tensor, values: Tensor, mask: Any, scale: float, cap: Any, rate: float) -> Tensor:
+def as_products(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, settings: Settings) -> Tensor:
     """Heads that share their keys are stacked, so keys are never repeated."""
     rows, heads, width, size = queries.shape
-    stacked = (queries * scale).reshape(rows, keys.shape[1], -1, size)
+    stacked = (queries * settings.scale).reshape(rows, keys.shape[1], -1, size)
     scores = stacked @ keys.contiguous().mT
-    scores = (scores / cap).tanh() * cap if cap else scores
+    scores = (scores / settings.cap).tanh() * settings.cap if settings.cap else scores
     weights = (scores.view(rows, heads, width, -1) + mask).softmax(-1, dtype=scores.dtype)
-    return (functional.dropout(weights, rate).view(scores.shape) @ values).view(rows, heads, width, -1)
+    return (functional.dropout(weights, settings.dropout).view(scores.shape) @ values).view(rows, heads, width, -1)
+
+
+_attend: ContextVar[Attend] = ContextVar("attend")
+
+
+def _attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **given: Any
+) -> tuple[Tensor, None]:
+    """In the form that transformers calls."""
+    scale, others = given.get("scaling") or query.shape[-1] ** -0.5, ("sliding_window", "softcap", "position_bias")
+    settings = Settings(scale, given.get("dropout", 0.0), *map(given.get, others))
+    return _attend.get()(module, query, key, value, settings), None
 
 
 class RowAttention:
@@ -155,7 +168,7 @@ class RowAttention:
     def __init__(self, model: Any) -> None:
         from transformers import AttentionInterface
 
-        AttentionInterface.register(NAME, _attend_by_row)
+        AttentionInterface.register(NAME, _attention)
         modules = list(model.modules())
         self._configs = list({id(m.config): m.config for m in modules if hasattr(m, "config")}.values())
         self._encoder = frozenset(model.get_encoder().modules() if model.config.is_encoder_decoder else ())
@@ -163,19 +176,19 @@ class RowAttention:
         self._absolute = [module.embed_positions for module in modules if hasattr(module, "embed_positions")]
 
     @contextmanager
-    def active(self, layout: Layout) -> Iterator[None]:
-        layout.encoder = self._encoder
+    def active(self, attend: Attend, layout: Layout | None = None) -> Iterator[None]:
         with ExitStack() as undo:
-            undo.callback(_layout.reset, _layout.set(layout))
+            undo.callback(_attend.reset, _attend.set(attend))
             for config in self._configs:
                 undo.callback(setattr, config, "_attn_implementation_internal", config._attn_implementation)
                 config._attn_implementation_internal = NAME
-            # Encoder-decoder models take no position ids, and would count along the whole line.
-            for module in self._relative if layout.source else ():
-                undo.enter_context(module.register_forward_pre_hook(partial(_row_bias, layout), with_kwargs=True))
-            for module in self._absolute if layout.source else ():
-                line = layout.source if layout.source and module in self._encoder else layout.line
-                undo.enter_context(forwarding(module, partial(_row_positions, module, line)))
+            if layout and layout.source:  # encoder-decoders take no position ids, and would count along the line
+                layout.encoder = self._encoder
+                for module in self._relative:
+                    undo.enter_context(module.register_forward_pre_hook(partial(_row_bias, layout), with_kwargs=True))
+                for module in self._absolute:
+                    line = layout.source if module in self._encoder else layout.line
+                    undo.enter_context(forwarding(module, partial(_row_positions, module, line)))
             yield
 
 

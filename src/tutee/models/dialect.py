@@ -41,8 +41,8 @@ class Dialect:
         self.start: Any = getattr(settings, "decoder_start_token_id", None)
         self.forced = getattr(settings, "forced_bos_token_id", None) if self.kind == SEQ2SEQ else None
         """The first token of every answer, which for some translators names the language."""
-        self.template = getattr(tokenizer, "chat_template", None) and tokenizer.get_chat_template()
-        self.template = self.template or PLAIN_TEMPLATE % ("bos_token" if self.opening else "''", "\\n" * (not joins))
+        own = getattr(tokenizer, "chat_template", None) and tokenizer.get_chat_template()
+        self.template: str = own or PLAIN_TEMPLATE % ("bos_token" if self.opening else "''", "\\n" * (not joins))
         self.end, self.lead = next(iter(self.stops), -1), ""
         if self.kind == CAUSAL:
             self._study_template()

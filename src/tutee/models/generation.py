@@ -4,24 +4,22 @@ It draws from the model's own distribution: the top-k, penalties and lengths of 
 play no part. A row's draws follow from its seed, not from the rows beside it.
 """
 
-import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from tutee.data.batching import group_by_length
-from tutee.data.examples import common_start, tokens, without_middle
+from tutee.data.examples import tokens, without_middle
 from tutee.losses import Head, draw_tokens
 from tutee.models import hub
+from tutee.models.decoders import decoder
 from tutee.models.dialect import Dialect
 from tutee.models.hardware import cast_for_now, free_memory
-from tutee.models.heads import head_input
 from tutee.models.language import LanguageModel
 from tutee.options import SEQ2SEQ
 
@@ -124,56 +122,6 @@ def _cache_bytes(model: LanguageModel) -> int:
     return 2 * config.num_hidden_layers * width * (2 if model.arithmetic.precision == "bf16" else 4)
 
 
-class _Decoder:
-    """One model's keys and values over a batch of prompts. `states` is what its head reads for the next token."""
-
-    def __init__(self, model: LanguageModel, dialect: Dialect, prompts: Sequence[np.ndarray]) -> None:
-        from transformers import DynamicCache, EncoderDecoderCache
-
-        self.model, inner = model, model.model
-        accepted = inspect.signature(inner.forward).parameters
-        self.cache_name = next((name for name in ("cache", "past_key_values", "cache_params") if name in accepted), "")
-        self.counts = "position_ids" in accepted
-        self.cache = DynamicCache(config=inner.config)
-        self.encoded = None
-        if model.kind == SEQ2SEQ:
-            self.cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
-            ids, self.mask = model.padded(prompts)
-            self.encoded = inner.get_encoder()(input_ids=ids, attention_mask=self.mask)[0]
-            self.advance(ids.new_full((len(ids),), dialect.start))
-            return
-        # With a shared start the padding stands in the middle, which a sliding window would count.
-        plain_attention = model.packs and not any(getattr(self.cache, "is_sliding", ()))
-        shared = common_start(prompts) if len(prompts) > 1 and plain_attention else 0
-        self.mask = torch.ones(1, shared, dtype=torch.long, device=model.device)
-        if shared:
-            self._run(model.padded([prompts[0][:shared]])[0])
-            self.cache.batch_repeat_interleave(len(prompts))
-        ids, mask = model.padded([prompt[shared:] for prompt in prompts], left=True)
-        self.mask = torch.cat([self.mask.expand(len(ids), -1), mask], 1)
-        self._run(ids)
-
-    def advance(self, ids: Tensor) -> None:
-        if self.encoded is None:
-            self.mask = torch.nn.functional.pad(self.mask, (0, 1), value=1)
-        self._run(ids[:, None])
-
-    def _run(self, ids: Tensor) -> None:
-        inputs: dict[str, Any] = {"attention_mask": self.mask, "use_cache": True, self.cache_name: self.cache}
-        if self.encoded is not None:
-            inputs |= {"encoder_outputs": (self.encoded,), "decoder_input_ids": ids}
-        elif self.counts:
-            inputs |= {"input_ids": ids, "position_ids": (self.mask.cumsum(1) - 1).clamp_min(0)[:, -ids.shape[1] :]}
-        else:
-            inputs["input_ids"] = ids
-        model, run = self.model, partial(self.model.model, **inputs)
-        self.states = (head_input(model.model, run) if model.fused else run().logits[..., : model.vocabulary])[:, -1]
-
-    def keep(self, rows: Tensor) -> None:
-        self.cache.reorder_cache(rows)
-        self.mask, self.encoded = self.mask[rows], None if self.encoded is None else self.encoded[rows]
-
-
 def _draw(
     model: LanguageModel,
     dialect: Dialect,
@@ -184,10 +132,10 @@ def _draw(
     keep_states: bool,
     guide: Guide | None,
 ) -> list[Generated]:
-    decoders, head = [_Decoder(model, dialect, prompts)], model.head
+    decoders, head = [decoder(model, prompts, dialect.start, int(limits.max()))], model.head
     if guide:
         fitting = [room_for(guide.dialect, prompt, decoding.max_new_tokens)[0] for prompt in guide.prompts]
-        decoders.append(_Decoder(guide.model, guide.dialect, fitting))
+        decoders.append(decoder(guide.model, fitting, guide.dialect.start, int(limits.max())))
     shape = (len(prompts), int(limits.max()))
     ids, log_chances, lengths = np.zeros(shape, np.int32), np.zeros(shape, np.float32), limits.copy()
     states = decoders[0].states.new_empty(*shape, decoders[0].states.shape[-1]) if keep_states else None
@@ -218,8 +166,8 @@ def _draw(
         if len(going) <= 0.85 * len(rows) or (limits[rows] <= step + 1).any():
             rows, kept = rows[going], torch.from_numpy(going).to(model.device)
             chosen = chosen[kept]
-            for decoder in decoders:
-                decoder.keep(kept)
+            for own in decoders:
+                own.keep(kept)
         decoders[0].advance(chosen)
         if guide:
             decoders[1].advance(guide.columns[chosen])

@@ -16,7 +16,7 @@ from tutee.data.examples import NOTHING, Example, tokens
 from tutee.errors import TuteeError
 from tutee.losses import Head
 from tutee.models import hub
-from tutee.models.attention import Layout, RowAttention
+from tutee.models.attention import Attend, Layout, RowAttention
 from tutee.models.hardware import Arithmetic, cast, cast_on_use, forwarding
 from tutee.models.heads import head_input, head_is_as_stated, stated_head
 from tutee.options import CAUSAL, MASKED, SEQ2SEQ
@@ -67,7 +67,7 @@ class LanguageModel(nn.Module):
         """Some of this model's layers, for which the same shortcuts hold."""
         other = LanguageModel.__new__(LanguageModel)
         nn.Module.__init__(other)
-        vars(other).update({name: value for name, value in vars(self).items() if name[0] != "_"})
+        vars(other).update({name: value for name, value in vars(self).items() if name[0] != "_" and name != "rows"})
         other.model = model
         return other
 
@@ -103,26 +103,30 @@ class LanguageModel(nn.Module):
 
     def forward(self, examples: Sequence[Example]) -> Reading:
         layout = Layout.of(examples, self.kind != MASKED, self.device) if self.packs else None
-        return self._read(examples, layout)
+        return self.read(examples, layout)
 
-    def _read(self, examples: Sequence[Example], layout: Layout | None) -> Reading:
+    def read(self, examples: Sequence[Example], layout: Layout | None, attend: Attend | None = None) -> Reading:
         inputs, places = (self._in_line(layout), layout.line.places) if layout else self._padded(examples)
         features = []
-        with self._arranged(layout), ExitStack() as hooks:
+        with self._arranged(layout, attend), ExitStack() as hooks:
             if self.kind == MASKED:
                 keep = self.model.base_model.register_forward_hook(lambda _, __, output: features.append(output[0]))
                 hooks.enter_context(keep)
             if self.recompute and torch.is_grad_enabled():
                 hooks.enter_context(self._recomputing(layout))
-            run = partial(self.model, **inputs)
-            states = head_input(self.model, run) if self.fused else run().logits[..., : self.vocabulary]
+            states = self.run(inputs)
         supervised = np.concatenate([own[example.places] for own, example in zip(places, examples, strict=True)])
         states = self._take(states, supervised)
         return Reading(states, self._take(features[0], np.concatenate(places)) if features else states)
 
+    def run(self, inputs: dict[str, Any]) -> Tensor:
+        """What the head reads, at every position."""
+        call = partial(self.model, **inputs)
+        return head_input(self.model, call) if self.fused else call().logits[..., : self.vocabulary]
+
     @contextmanager
-    def _arranged(self, layout: Layout | None) -> Iterator[None]:
-        with self._rows.active(layout) if layout else nullcontext(), ExitStack() as hooks:
+    def _arranged(self, layout: Layout | None, attend: Attend | None = None) -> Iterator[None]:
+        with self.rows.active(attend or layout.attend, layout) if layout else nullcontext(), ExitStack() as hooks:
             # Under autocast, each of the layers that read a norm or the rotary angles would cast and keep its own copy.
             for module in self._feeding if torch.is_autocast_enabled(self.device.type) else ():
                 hooks.enter_context(module.register_forward_hook(_to_bf16))
@@ -138,7 +142,7 @@ class LanguageModel(nn.Module):
         return values.flatten(0, 1).index_select(0, torch.from_numpy(places).to(self.device))
 
     @cached_property
-    def _rows(self) -> RowAttention:
+    def rows(self) -> RowAttention:
         return RowAttention(self.model)
 
     def _in_line(self, layout: Layout) -> dict[str, Any]:
@@ -204,9 +208,9 @@ class LanguageModel(nn.Module):
             self.fused = head_is_as_stated(self.model, self.vocabulary, lambda: self.model(**inputs).logits)
             if kinds - {"full_attention", "sliding_attention"} or getattr(config, "attention_chunk_size", None):
                 return
-            expected, layout = self._read(sample, None).states, Layout.of(sample, self.kind != MASKED, self.device)
+            expected, layout = self.read(sample, None).states, Layout.of(sample, self.kind != MASKED, self.device)
             try:
-                found = self._read(sample, layout).states
+                found = self.read(sample, layout).states
             except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError):
                 return
         # A window too long for the sample would go unnoticed, so the model must have asked for it.
