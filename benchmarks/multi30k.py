@@ -21,13 +21,13 @@ def translate(model, tokenizer, sentences):
 
 def main():
     arguments = parser(__doc__, "Multi30k's train.jsonl and test.jsonl")
-    arguments.add_argument("--speedup", type=float, default=1.6)
+    arguments.add_argument("--layers", type=int, default=2, help="Of the decoder's 6.")
     arguments.add_argument("--out", help="A folder for the student and its report.")
     given = arguments.parse_args()
     english = [row["source"] for row in read_jsonl(given.data / "train.jsonl")]
     with tempfile.TemporaryDirectory() as cache:
         result = tutee.distill(
-            TEACHER, data=english, instruction=PREFIX, speedup=given.speedup, cache_dir=cache, out=given.out
+            TEACHER, data=english, instruction=PREFIX, student_layers=given.layers, cache_dir=cache, out=given.out
         )
     print(result.report, result.recipe, result.report["seconds"], sep="\n\n", flush=True)
 

@@ -40,3 +40,7 @@ def test_perplexity_weighs_tokens_and_differences_are_paired():
     assert first.score == pytest.approx(np.exp(nats.sum() / tokens.sum()))
     assert first.interval()[0] < second.score < first.interval()[1] and difference(first, second)["clear"]
     assert not difference(perplexity(nats[:3], tokens[:3]), perplexity(2 * nats[:3], tokens[:3]))["clear"]
+
+
+def test_no_exact_match_in_a_few_rows_leaves_room_for_some():
+    assert answer_tallies(["a"] * 10, ["b"] * 10)["exact-match"].interval()[1] > 0.25

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tutee.errors import TuteeError
-from tutee.metrics import MIN_DIFFERING
+from tutee.metrics import MIN_DIFFERING, wilson_interval
 
 RESAMPLES = 1000
 # Scripts without spaces count character by character.
@@ -32,6 +32,9 @@ class Tally(NamedTuple):
         return np.array([self.of_sums((weights @ self.rows).tolist()) for weights in drawn])
 
     def interval(self) -> list[float]:
+        hits, counts = self.rows[:, 0], self.rows[:, 1]
+        if self.rows.shape[1] == 2 and (counts == 1).all() and np.isin(hits, (0, 1)).all() and self.score <= 1:
+            return wilson_interval(int(hits.sum()), len(hits))  # which keeps its width at none and at all
         return _middle(self.resampled())
 
 

@@ -291,6 +291,11 @@ def test_a_template_that_can_think_is_saved_as_it_was_trained():
     assert result.tokenizer.apply_chat_template([{"role": "user", "content": "a"}], tokenize=False).endswith(".")
 
 
+def test_the_verdict_says_when_answers_do_not_end(chat_teacher):
+    report = tutee.evaluate(model_and_tokenizer("llama"), HELD, chat_teacher, max_new_tokens=12)
+    assert "12 of its 12 answers did not end within 12 tokens, against 0 of the teacher's." in report["verdict"]
+
+
 def test_speedup_and_parameters_size_the_student(monkeypatch):
     def by_depth(scene, row, models):
         return {role: 2.0 + model.model.config.num_hidden_layers for role, model in models.items()}

@@ -68,7 +68,7 @@ class Dialect:
         return self.text(ids[:-1] if self.ended(ids) else ids).removeprefix(self.lead)
 
     def ended(self, answer: np.ndarray) -> bool:
-        return bool(len(answer)) and answer[-1] in self.stops
+        return bool(len(answer) and answer[-1] in self.stops)
 
     def _render(self, turns: Sequence[Turn], place: str) -> list[str]:
         """The template's text around the blanks."""

@@ -45,7 +45,17 @@ def model_table(report: Figures) -> list[list[str]]:
 
 
 def verdict(report: Figures) -> list[str]:
-    parts = (delivery, _quality, _against_teacher, _against_control, _unchanged, teacher_check, _method, _few_rows)
+    parts = (
+        delivery,
+        _quality,
+        _against_teacher,
+        _against_control,
+        _unchanged,
+        _unfinished,
+        teacher_check,
+        _method,
+        _few_rows,
+    )
     return [sentence for part in parts if (sentence := part(report))]
 
 
@@ -78,8 +88,8 @@ def _against_teacher(report: Figures) -> str:
         return unclear(difference, metric, "student and teacher")
     if _is_gain(difference, metric):
         why = ", and it was trained on rows like them" * bool(report["rows"]["labelled"])
-        return f"It is {gap(difference, metric)} better than the teacher on these rows{why}."
-    return f"It is {gap(difference, metric)} worse than the teacher."
+        return f"Its {name_of(report, metric)} is {gap(difference, metric)} better than the teacher's here{why}."
+    return f"Its {name_of(report, metric)} is {gap(difference, metric)} worse than the teacher's."
 
 
 def _against_control(report: Figures) -> str:
@@ -103,6 +113,14 @@ def _unchanged(report: Figures) -> str:
     if history and history["best_step"] == 0:
         return "No step improved on the validation rows, so the student is as it came. Lower --learning-rate."
     return ""
+
+
+def _unfinished(report: Figures) -> str:
+    counts, rows = report["unfinished"], report["rows"]["generated"]
+    if counts.get("student", 0) - counts.get("teacher", 0) <= 0.1 * rows:
+        return ""
+    theirs = f", against {counts['teacher']} of the teacher's" if "teacher" in counts else ""
+    return f"{counts['student']} of its {rows} answers did not end within {report['max_new_tokens']} tokens{theirs}."
 
 
 def _method(report: Figures) -> str:

@@ -26,10 +26,11 @@ def recipe_defaults(options: TrainOptions, student: LanguageModel, origin: str, 
     wanted = STEP_TOKENS if sizes.sum() < MANY_TOKENS else LARGE_STEP_TOKENS
     batch_size = min(rows, options.batch_size or int(np.clip(2 ** round(math.log2(wanted / sizes.mean())), 4, 256)))
     # More text needs fewer passes. Fresh masks make each pass new.
-    epochs = options.epochs or np.clip(1500 / math.sqrt(sizes.sum()), 1, 3) * (2 if masked or origin == "fresh" else 1)
+    epochs = options.epochs or np.clip(2400 / math.sqrt(sizes.sum()), 1, 3) * (2 if masked or origin == "fresh" else 1)
     steps = math.ceil(round(epochs * rows / batch_size, 6))
     width = student.model.get_input_embeddings().weight.shape[1]
     rate = RATES[origin] / width * (4 if options.lora else 1)
+    rate *= 2 if "t5" in student.model.config.model_type else 1  # its weights are much larger than others'
     usual = {
         "steps": steps if options.epochs else max(steps, MIN_STEPS),
         "learning_rate": float(f"{min(rate, 3e-3):.2g}"),

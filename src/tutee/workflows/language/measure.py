@@ -5,14 +5,14 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from tutee import __version__, progress
-from tutee.data.examples import Pair
+from tutee.data.examples import NOTHING, Pair
 from tutee.errors import NotFiniteError
 from tutee.losses import Head, forward_kl, hard_term
 from tutee.losses.fused import map_logits
@@ -124,21 +124,26 @@ def latencies(scene: LanguageScene, row: Row, models: Mapping[str, LanguageModel
         return dict(zip(models, median_ms([call(*pair) for pair in models.items()], min_rounds=3), strict=True))
 
 
-def _answers(scene: LanguageScene, rows: Sequence[Row], models: Mapping[str, LanguageModel]) -> dict[str, list[str]]:
+class Written(NamedTuple):
+    texts: list[str]
+    unfinished: int
+
+
+def _answers(scene: LanguageScene, rows: Sequence[Row], models: Mapping[str, LanguageModel]) -> dict[str, Written]:
     """Each model's greedy answers."""
     corpus, (own, theirs) = scene.corpus, zip(*map(scene.prompts_of, rows), strict=True)
     decoding = scene.decoding if len(rows[0].prompt) else Decoding(CONTINUED_TOKENS)
-    answers = {}
-    if scene.teacher:
-        answers["teacher"] = list(
-            map(corpus.teacher.answer_text, scene.teacher.answers(corpus.teacher, theirs, decoding, 0))
-        )
+    written = {"teacher": scene.teacher.answers(corpus.teacher, theirs, decoding, 0)} if scene.teacher else {}
     for role, model in models.items():
-        answers[role] = [""] * len(rows)
+        written[role] = [NOTHING] * len(rows)
         with progress.bar(f"The {role} answers", len(rows)) as advance:
             for answer in generate(model, corpus.student, own, decoding):
-                answers[role][answer.row] = corpus.student.answer_text(answer.ids)
+                written[role][answer.row] = answer.ids
                 advance(1)
+    answers = {}
+    for role, ids in written.items():
+        dialect = corpus.teacher if role == "teacher" else corpus.student
+        answers[role] = Written(list(map(dialect.answer_text, ids)), len(ids) - sum(map(dialect.ended, ids)))
     return answers
 
 
@@ -162,9 +167,9 @@ def measure(
     read = [corpus.rows[index] for index in spread[: generations if scene.kind != MASKED else 0]]
     answers = _answers(scene, read, models) if read else {}
     if has_prompts and read:
-        references = [row.reference or "" for row in read] if by_data else answers["teacher"]
+        references = [row.reference or "" for row in read] if by_data else answers["teacher"].texts
         for role, own in answers.items():
-            tallies[role] |= answer_tallies(own, references)
+            tallies[role] |= answer_tallies(own.texts, references)
     everyone = ({"teacher": teacher.model} if teacher else {}) | dict(models)
     timed = latencies(scene, scene.typical(chosen), everyone)
     describe = partial(_figures, metric=metric, masked=scene.kind == MASKED)
@@ -189,7 +194,7 @@ def measure(
                 "place": row.place,
                 "prompt": row.question or corpus.student.text(scene.prompts_of(row)[0]),
                 "reference": row.reference,
-                "answers": {role: own[index] for role, own in answers.items()},
+                "answers": {role: own.texts[index] for role, own in answers.items()},
             }
             for index, row in enumerate(read[:SHOWN_ANSWERS])
         ],
@@ -200,6 +205,7 @@ def measure(
             "skipped": corpus.counts["skipped"],
             "truncated": corpus.counts["truncated"],
         },
+        "unfinished": {role: own.unfinished for role, own in answers.items() if has_prompts},
         "max_new_tokens": scene.decoding.max_new_tokens,
         "timed_in": next(iter(everyone.values())).arithmetic.precision,
         "teacher_rows_computed": teacher.computed + teacher.generated if teacher else 0,
