@@ -2,6 +2,8 @@
 
 import argparse
 import json
+import statistics
+import time
 from pathlib import Path
 
 import pandas as pd
@@ -28,3 +30,19 @@ def read_jsonl(path):
 def print_table(header, rows):
     for row in (header, ["---"] * len(header), *rows):
         print("| " + " | ".join(map(str, row)) + " |", flush=True)
+
+
+def speed_ratios(calls, rows):
+    """How many times faster than the first each call is, on one row at a time. They take turns."""
+    times = [[] for _ in calls]
+    for row in rows:
+        for call, own in zip(calls, times, strict=True):
+            call(row)
+            began = time.perf_counter()
+            call(row)
+            own.append(time.perf_counter() - began)
+    return [statistics.median(times[0]) / statistics.median(own) for own in times]
+
+
+def shape_of(result):
+    return result.report["models"]["student"]["name"].partition("cut to ")[2]

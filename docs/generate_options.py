@@ -21,7 +21,7 @@ PAGE = f"""# Options
 An option reads `--teacher-weight` in the shell and `teacher_weight` in Python and YAML. A switch is turned off with
 `--no-` in front. An option that is unknown, or does nothing for the models and data at hand, is an error.
 
-## train, study, evaluate and predict
+## train, study, evaluate, predict and export
 
 {table(options.RunOptions)}
 
@@ -40,6 +40,10 @@ An option reads `--teacher-weight` in the shell and `teacher_weight` in Python a
 ## evaluate
 
 {table(options.EvaluateOptions, options.ScoringOptions)}
+
+## export
+
+{table(options.ExportOptions, options.RunOptions)}
 
 ## predict
 

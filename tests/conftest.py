@@ -1,6 +1,8 @@
 import pytest
 import torch
+from encoder_helpers import save_embedder, save_tagger
 from helpers import blobs, mlp, save_text_model, sentences, trained
+from vision_helpers import save_image_model
 
 
 @pytest.fixture(autouse=True)
@@ -20,6 +22,24 @@ def teacher():
 def text_teacher(tmp_path_factory):
     """The folder of a four-layer BERT that has learnt `sentences`."""
     return save_text_model(tmp_path_factory.mktemp("teacher"), "bert", layers=4, learn=sentences(400, seed=99))
+
+
+@pytest.fixture(scope="session")
+def image_teacher(tmp_path_factory):
+    """The folder of a ResNet that tells the colours of `vision_helpers.picture`."""
+    return save_image_model(tmp_path_factory.mktemp("resnet"), "resnet", learn=True)
+
+
+@pytest.fixture(scope="session")
+def tagger(tmp_path_factory):
+    """The folder of a three-layer BERT that has learnt `tagged`."""
+    return save_tagger(tmp_path_factory.mktemp("tagger"))
+
+
+@pytest.fixture(scope="session")
+def embedder(tmp_path_factory):
+    """The folder of a sentence-transformers model with a prefix for queries and one for passages."""
+    return save_embedder(tmp_path_factory.mktemp("embedder"))
 
 
 @pytest.fixture(scope="session")

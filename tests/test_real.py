@@ -24,7 +24,7 @@ def test_a_real_student_learns_and_scores_the_same_without_tutee(student):
     for name, role, slack in ((TEACHER, "teacher", 0.011), ("out", "student", 1e-9)):
         answers = [row["label"].lower() for row in pipeline("text-classification", name)(test.text.tolist())]
         assert models[role]["score"] == pytest.approx((test.label == answers).mean(), abs=slack)
-    assert result.classifier.packs
+    assert result.network.packs
     assert models["student"]["agreement"] > 0.85
 
 

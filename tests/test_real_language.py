@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tutee.data.dialogues import Turn
-from tutee.models import loading
+from tutee.models import kinds, loading
 from tutee.models.dialect import Dialect
 from tutee.models.generation import Decoding, generate
 from tutee.models.language import LanguageModel
@@ -16,7 +16,7 @@ SMOL, GPT2, T5 = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2",
 
 
 def opened(name):
-    kind = loading.kind_of(name)
+    kind = kinds.kind_of(name)
     model, tokenizer = loading.load(name, kind, False)
     return LanguageModel(model.float(), tokenizer, name, kind, torch.device("cpu"))
 

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from tutee.workflows.cache import clear_cache, list_cache
     from tutee.workflows.demo import demo
     from tutee.workflows.evaluate import evaluate
+    from tutee.workflows.export import export
     from tutee.workflows.predict import load, predict
     from tutee.workflows.result import Result
     from tutee.workflows.study import study
@@ -24,6 +25,7 @@ __all__ = [
     "demo",
     "distill",
     "evaluate",
+    "export",
     "list_cache",
     "load",
     "losses",
@@ -38,6 +40,7 @@ _WORKFLOW_OF = {
     "demo": "demo",
     "distill": "train",
     "evaluate": "evaluate",
+    "export": "export",
     "list_cache": "cache",
     "load": "predict",
     "predict": "predict",

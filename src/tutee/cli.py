@@ -90,7 +90,7 @@ def train(run_file: str | None, **values: Any) -> None:
 @click.argument("model")
 @_takes(options.PredictOptions)
 def predict(model: str, **values: Any) -> None:
-    """Print a JSON line for each row: its label and the confidence, or its completion."""
+    """Print a JSON line for each row: its label and the confidence, or its tags, score, embedding or completion."""
     sys.stdout.writelines(json.dumps(row) + "\n" for row in _verb("predict")(model, **_given(values)))
 
 
@@ -100,6 +100,14 @@ def predict(model: str, **values: Any) -> None:
 def evaluate(model: str, **values: Any) -> None:
     """Score a model on labels or against a teacher, without training."""
     _show(_verb("evaluate")(model, **_given(values)), values["out"] and Path(values["out"], "report.html"))
+
+
+@cli.command()
+@click.argument("model")
+@_takes(options.ExportOptions)
+def export(model: str, **values: Any) -> None:
+    """Write a model as an ONNX file, if that file agrees with it."""
+    _show(_verb("export")(model, **_given(values)))
 
 
 @cli.command()

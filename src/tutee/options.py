@@ -12,12 +12,24 @@ from tutee.errors import TuteeError, flag, listed, nearest, shorten
 LOSSES = ("forward-kl", "reverse-kl", "jsd", "skew-kl", "logit-mse", "dkd", "dist", "standardised-kl")
 METRICS = ("accuracy", "macro-f1", "micro-f1", "balanced-accuracy")
 TEXT, TENSOR, TABLE = "text-classification", "tensor-classification", "table-classification"
-CAUSAL, SEQ2SEQ, MASKED = "causal-lm", "seq2seq-lm", "masked-lm"
+IMAGE = "image-classification"
+CLASSIFIERS = (TEXT, TENSOR, TABLE, IMAGE)
+LANGUAGE_MODELS = CAUSAL, SEQ2SEQ, MASKED = "causal-lm", "seq2seq-lm", "masked-lm"
+TAGGING, REGRESSION, TEXT_VECTORS, IMAGE_VECTORS = (
+    "token-classification",
+    "text-regression",
+    "text-embedding",
+    "image-embedding",
+)
+ENCODERS = (TAGGING, REGRESSION, TEXT_VECTORS, IMAGE_VECTORS)
+FEATURES = ("fitnet", "attention", "hidden", "relations")
 TEXT_METRICS = ("perplexity", "bits-per-byte", "rouge-l", "bleu", "chrf", "exact-match")
 TOKEN_LOSSES = LOSSES[:4]
 RIVALS = (
     ("epochs", "steps"),
     ("speedup", "student_layers", "student_parameters", "kept_layers"),
+    ("speedup", "student_parameters", "student_width"),
+    ("speedup", "student_parameters", "student_units"),
     ("beams", "sampling_temperature"),
     ("validation_data", "validation_share"),
 )
@@ -41,6 +53,22 @@ def _as_class_weight(value: Any) -> Any:
     if isinstance(value, str) and "=" in value:
         return dict(part.rpartition("=")[::2] for part in _as_list(value))
     return {str(name): weight for name, weight in value.items()} if isinstance(value, Mapping) else value
+
+
+def _as_features(value: Any) -> Any:
+    """Also accept {"fitnet": [("student.layer", "teacher.layer")], "attention": None}."""
+    if not isinstance(value, Mapping):
+        return _as_list(value)
+    wishes = []
+    for kind, pairs in value.items():
+        pairs = pairs.items() if isinstance(pairs, Mapping) else [pairs] if isinstance(pairs, str | tuple) else pairs
+        named = (
+            [pair if isinstance(pair, str) else "=".join(pair) for pair in pairs if pair]
+            if pairs is not True and pairs
+            else []
+        )
+        wishes += [f"{kind}:{pair}" for pair in named] or [kind]
+    return wishes
 
 
 def _as_rank(value: Any) -> Any:
@@ -67,7 +95,14 @@ WITH_OWN_CODE, WITH_CUT = "a callable or plain module as teacher", "a student cu
 WITH_TRANSFORMERS = "a transformers student"
 WITH_CLASSES, WITH_LANGUAGE = "a classifier", "a language model"
 WITH_PROMPTS, WITH_GENERATION = "a language model and prompts", "a causal or encoder-decoder language model"
-WITH_CUT_LANGUAGE, WITH_LORA = "a language model cut from the teacher", "--lora"
+WITH_LABELS, WITH_NAMES = (
+    "a classifier, a tagger, a regressor or an embedding model of text",
+    "a classifier or a tagger",
+)
+WITH_LOGITS, WITH_VECTORS = "a classifier, a tagger or a language model", "an embedding model of text"
+WITH_MIXTURES = "a classifier or an embedding model of text"
+WITH_IMAGES, WITH_IMAGE_MODULE = "images", "images and a plain torch module"
+WITH_FEATURES, WITH_LORA = "--features", "--lora"
 WITH_ON_POLICY, WITH_SAME_WIDTH = "--on-policy", "language models of one width and tokenizer"
 WITH_DRAWS, WITH_TEACHER_ANSWERS = (
     "answers that are generated to learn from or to print",
@@ -166,12 +201,24 @@ class DemoOptions(CacheOptions):
 class RunOptions(CacheOptions):
     """What every verb that reads rows and runs a model needs."""
 
-    data: Any = option(..., "The rows: a CSV, TSV, JSONL, JSON, Parquet, text, NPY or NPZ file, or hf:NAME:SPLIT.")
+    data: Any = option(
+        ...,
+        "The rows: a CSV, TSV, JSONL, JSON, Parquet, text, CoNLL, NPY or NPZ file, "
+        "a folder of images, or hf:NAME:SPLIT.",
+    )
     text_column: Names | None = option(None, "The column of texts, or two for pairs: a,b.", WITH_TEXT)
     feature_columns: Names | None = option(None, "The columns that the models read: a,b,c.", WITH_COLUMNS)
     labels: Names | None = option(
-        None, "The classes' names, in the order of the teacher's outputs: a,b,c.", WITH_CLASSES
+        None,
+        "The classes' names, in the order of the teacher's outputs: a,b,c. "
+        "For a tagger, what the numbers in the data stand for.",
+        WITH_NAMES,
     )
+    image_size: Annotated[int, Field(ge=1, le=4096)] | None = option(
+        None, "The side of the square that a plain module reads. Default: the images' own size.", WITH_IMAGE_MODULE
+    )
+    query_prefix: str | None = option(None, "Goes before each query. Default: the model's own.", WITH_VECTORS)
+    passage_prefix: str | None = option(None, "Goes before each passage. Default: the model's own.", WITH_VECTORS)
     prompt_column: str | None = option(None, "The column of prompts.", WITH_PROMPTS)
     instruction: str | None = option(None, "A text to put before each prompt.", WITH_PROMPTS)
     max_new_tokens: Count | None = option(
@@ -222,7 +269,7 @@ class PredictOptions(DecodingOptions, RunOptions, ModelOptions):
 
 class ScoringOptions(RunOptions):
     label_column: str | None = option(
-        None, "The column of labels. A row with an empty label is unlabelled.", WITH_CLASSES
+        None, "The column of labels. A row with an empty label is unlabelled.", WITH_LABELS
     )
     completion_column: str | None = option(None, "The column of answers to the prompts.", WITH_PROMPTS)
     generations: Annotated[int, Field(ge=0)] | None = option(
@@ -236,6 +283,11 @@ class ScoringOptions(RunOptions):
             "text-classification",
             "tensor-classification",
             "table-classification",
+            "image-classification",
+            "token-classification",
+            "text-regression",
+            "text-embedding",
+            "image-embedding",
             "causal-lm",
             "seq2seq-lm",
             "masked-lm",
@@ -249,7 +301,8 @@ class ScoringOptions(RunOptions):
         None,
         f"What selects and is headlined: {listed(METRICS)}, or a function of (labels, predictions). "
         "Default: accuracy, or macro-f1 where classes are skewed. "
-        f"For a language model, what is headlined: {listed(TEXT_METRICS)}.",
+        f"For a language model, what is headlined: {listed(TEXT_METRICS)}. "
+        "For other models, a score of their report.",
     )
 
 
@@ -287,18 +340,37 @@ class TrainOptions(DecodingOptions, ScoringOptions):
         option(
             None,
             "Which layers it keeps, from 0: 0,2,5. Default: by importance, or evenly if masked.",
-            WITH_CUT_LANGUAGE,
+            WITH_CUT,
         )
     )
+    student_width: Count | None = option(None, "Its hidden size, which the number of heads follows.", WITH_CUT)
+    student_units: Count | None = option(None, "Its feed-forward units in each layer.", WITH_CUT)
+    features: Annotated[list[str] | None, BeforeValidator(_as_features)] = option(
+        None, f"Also match inner layers: {listed(FEATURES)}, or several. fitnet:STUDENT=TEACHER names two layers."
+    )
+    feature_weight: Positive | None = option(
+        None, "How hard the features pull at the start, against all other terms. Default: 1.", WITH_FEATURES
+    )
+    views: Annotated[int, Field(ge=1, le=1000)] | None = option(
+        None,
+        "The views of each training image that the teacher answers: itself and seeded crops. "
+        "Default: one for every 3 epochs, from 2 to 8; 1 for a callable teacher.",
+        WITH_IMAGES,
+    )
+    flip: bool | None = option(None, "Mirror half of the crops. Not for letters, digits or directions.", WITH_IMAGES)
     teacher_weight: Share | Literal["auto"] = option(
         "auto", "The share of the teacher's term, 0 to 1. auto: by what the teacher proves on your labels."
     )
     temperature: Positive | None = option(
-        None, "Softens both models' outputs in the teacher's term. Default: 4; for language models 1, or 2 if masked."
+        None,
+        "Softens both models' outputs in the teacher's term. "
+        "Default: 4; for taggers and masked models 2; for other language models 1.",
+        WITH_LOGITS,
     )
     loss: Function = option(
         "forward-kl",
         f"The teacher's term: {listed(LOSSES)}, or a function. With --on-policy it is reverse-kl unless given.",
+        WITH_LOGITS,
     )
     cosine_weight: Annotated[float, Field(ge=0)] | None = option(
         None,
@@ -335,7 +407,7 @@ class TrainOptions(DecodingOptions, ScoringOptions):
     mixtures: Annotated[int, Field(ge=0)] | None = option(
         None,
         "Extra rows, each mixed from two and labelled by the teacher. Default: some, unless a length is given.",
-        WITH_CLASSES,
+        WITH_MIXTURES,
     )
     control: bool = option(True, "Also train the student without the teacher, where there are labels.")
     epochs: Positive | None = option(None, "Passes over the training rows. Default: by their number.")
@@ -362,6 +434,17 @@ class TrainOptions(DecodingOptions, ScoringOptions):
     checkpoint_seconds: Annotated[float, Field(ge=0)] | None = option(
         None, "The time between checkpoints. Default: 60, or 300 for a language model.", changes_result=False
     )
+
+
+class ExportOptions(RunOptions, ModelOptions):
+    data: Any = option(None, "The rows on which the file is checked. Default: those of the model's run.")
+    format: Literal["onnx"] = option("onnx", "The kind of file.")
+    out: ExpandedPath = option(..., "The file to write.")
+    int8: bool = option(False, "Store and multiply weights as 8-bit integers.")
+    min_agreement: Share | None = option(
+        None, "The least agreement with the model at which the file is kept. Default: 0.999, or 0.97 with --int8."
+    )
+    overwrite: bool = option(False, "Replace an earlier export at --out.")
 
 
 class StudyOptions(TrainOptions):

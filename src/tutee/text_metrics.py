@@ -1,4 +1,4 @@
-"""A language model's scores. Each is a function of sums over rows, so one paired bootstrap serves all."""
+"""Scores that are functions of sums over rows, so that one paired bootstrap serves all."""
 
 import math
 import re
@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import stats
 
 from tutee.errors import TuteeError
 from tutee.metrics import MIN_DIFFERING, wilson_interval
@@ -52,6 +53,19 @@ def difference(first: Tally, second: Tally) -> dict[str, Any]:
 
 def ratio(above: Sequence[float] | np.ndarray, below: Sequence[float] | np.ndarray) -> Tally:
     return Tally(np.column_stack([above, below]).astype(float), lambda sums: sums[0] / max(sums[1], 1))
+
+
+def correlation(first: np.ndarray, second: np.ndarray, ranked: bool = False) -> Tally:
+    """Pearson's, or `ranked` Spearman's, whose resamples keep the ranks of the whole."""
+    x, y = (stats.rankdata(values) if ranked else values.astype(float) for values in (first, second))
+    x, y = x - x.mean(), y - y.mean()
+
+    def of_sums(sums: Any) -> float:
+        count, x, y, xx, yy, xy = sums
+        spread = (count * xx - x * x) * (count * yy - y * y)
+        return (count * xy - x * y) / math.sqrt(spread) if spread > 0 else 0.0
+
+    return Tally(np.column_stack([np.ones(len(x)), x, y, x * x, y * y, x * y]), of_sums)
 
 
 def perplexity(nats: np.ndarray, tokens: np.ndarray) -> Tally:

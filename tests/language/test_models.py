@@ -8,10 +8,10 @@ from torch.nn import functional
 
 from tutee.losses import fused_loss
 from tutee.models.attention import Layout
-from tutee.models.hardware import Arithmetic
+from tutee.models.hardware import Arithmetic, cast_on_use
 from tutee.models.language import LanguageModel
 from tutee.students import cut
-from tutee.students.importance import important_layers
+from tutee.students.importance import evenly, important_layers
 
 CPU = torch.device("cpu")
 
@@ -111,11 +111,11 @@ def test_a_cut_student_reloads_as_it_is_and_leaves_the_teacher_alone(family, tmp
     teacher = wrapped(family, layers=4)
     examples = random_examples(teacher.kind)
     before = own_logits(teacher, examples)
-    student = teacher.with_model(cut.cut(teacher.model, [0, 2, 3]))
+    student = teacher.with_model(cut.cut(teacher.model, cut.anatomy_of(teacher.model).whole._replace(layers=[0, 2, 3])))
     student.model.save_pretrained(tmp_path)
     loaded = teacher.with_model(type(teacher.model).from_pretrained(tmp_path))
-    shown = teacher.with_model(cut.view(teacher.model, [0, 2, 3]))
-    assert cut.depth(loaded.model) == 3
+    shown = teacher.with_model(cut.anatomy_of(teacher.model).view([0, 2, 3]))
+    assert cut.anatomy_of(loaded.model).depth == 3
     for other in (loaded, shown):
         torch.testing.assert_close(own_logits(other, examples), own_logits(student, examples))
     for parameter in student.parameters():
@@ -129,11 +129,27 @@ def test_the_layers_that_do_nothing_are_dropped():
         layer = teacher.model.model.layers[index]
         for last in (layer.mlp.down_proj, layer.self_attn.o_proj):
             last.weight.data *= 0.01
-    assert important_layers(teacher, random_examples(teacher.kind), 4) == [0, 2, 3, 5]
-    assert cut.evenly(6, 12) == [0, 2, 4, 7, 9, 11]
+    examples = random_examples(teacher.kind)
+
+    def distance(model):
+        return (teacher.with_model(model)(examples).states - teacher(examples).states).norm()
+
+    assert important_layers(cut.anatomy_of(teacher.model), distance, 4) == [0, 2, 3, 5]
+    assert evenly(6, 12) == [0, 2, 4, 7, 9, 11]
 
 
 def test_a_copy_packs_by_itself():
     model = wrapped("t5")
     examples = random_examples(model.kind)
     torch.testing.assert_close(copy.deepcopy(model)(examples).states, model(examples).states)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_model_can_be_tried_in_another_type_and_is_left_as_it_was(family):
+    model = wrapped(family)
+    examples = random_examples(model.kind)
+    exact = model(examples).states
+    with torch.no_grad(), cast_on_use(model, torch.bfloat16):
+        rounded = model(examples).states
+    assert 0 < (rounded - exact).norm() < 0.2 * exact.norm()
+    assert torch.equal(model(examples).states, exact)

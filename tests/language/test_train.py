@@ -164,7 +164,7 @@ def test_the_teachers_body_is_out_of_memory_while_the_student_trains(chat_teache
     monkeypatch.setattr(
         LanguageTeacher, "release", lambda self: (bodies.append(weakref.ref(self.model.model)), release(self))
     )
-    monkeypatch.setattr(fit._Run, "train_step", lambda self: (step(self), gc.collect(), alive.append(bodies[0]())))
+    monkeypatch.setattr(fit._Run, "train_step", lambda *given: (step(*given), gc.collect(), alive.append(bodies[0]())))
     monkeypatch.setattr(LanguageTeacher, "model", property(lambda self, get=LanguageTeacher.model.fget: (
         alive.append("reloaded") if bodies and len(alive) < 3 else None, get(self))[1]))  # fmt: skip
     tutee.distill(chat_teacher, **GIVEN)
@@ -184,10 +184,10 @@ def test_an_interrupted_run_ends_at_the_same_weights(chat_teacher, monkeypatch, 
     given = GIVEN | extra | {"steps": 7, "checkpoint_seconds": 0}
     whole, step = tutee.distill(chat_teacher, **given), fit._Run.train_step
 
-    def fail_at_the_fourth(self):
+    def fail_at_the_fourth(self, steps):
         if self.history.step == 3:
             raise KeyboardInterrupt
-        step(self)
+        step(self, steps)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(fit._Run, "train_step", fail_at_the_fourth)
@@ -195,7 +195,7 @@ def test_an_interrupted_run_ends_at_the_same_weights(chat_teacher, monkeypatch, 
     with pytest.raises(TuteeError, match="unfinished run with other data"):
         tutee.distill(chat_teacher, out="out", **given | {"data": ROWS[1:]})
     steps = []
-    monkeypatch.setattr(fit._Run, "train_step", lambda self: steps.append(step(self)))
+    monkeypatch.setattr(fit._Run, "train_step", lambda *given: steps.append(step(*given)))
     assert torch.equal(weights(tutee.distill(chat_teacher, out="out", **given)), weights(whole)) and len(steps) == 4
 
 
@@ -341,3 +341,17 @@ def test_users_text_stays_text_on_the_page(chat_teacher):
 def test_mistakes_are_named(chat_teacher, changes, message):
     with pytest.raises(TuteeError, match=message):
         tutee.distill(chat_teacher, **GIVEN | changes)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "t5", "bert"])
+def test_a_narrow_student_learns_from_the_teachers_layers(family):
+    kind, (teacher, words) = FAMILIES[family][0], model_and_tokenizer(family, layers=2)
+    given = GIVEN | {"student_width": teacher.config.hidden_size // 2, "student_units": 16}
+    if kind == "masked-lm":
+        given |= {"data": prose(200), "eval_data": prose(30, seed=5), "generations": None, "max_new_tokens": None}
+    plain = tutee.distill((teacher, words), **given)
+    result = tutee.distill((teacher, words), features="hidden,attention,relations", out="out", **given)
+    loaded = getattr(transformers, AUTO_CLASSES[kind]).from_pretrained("out")
+    torch.testing.assert_close(loaded.state_dict(), result.student.state_dict())
+    assert 2 * loaded.config.hidden_size == teacher.config.hidden_size
+    assert weights(plain).shape == weights(result).shape and not torch.allclose(weights(plain), weights(result))

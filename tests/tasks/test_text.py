@@ -63,10 +63,10 @@ def test_the_fingerprint_follows_weights_tokenizer_and_truncation():
 @pytest.mark.parametrize("family", ["bert", "distilbert", "roberta", "gpt2", "modernbert"])
 def test_a_cut_student_is_an_ordinary_model_of_its_family(family, tmp_path):
     teacher = classifier(family, layers=4).model
-    student = cut.cut(teacher, [0, 1])
+    student = cut.cut(teacher, cut.anatomy_of(teacher).whole._replace(layers=[0, 1]))
     student.save_pretrained(tmp_path)
     loaded, loading = type(teacher).from_pretrained(tmp_path, output_loading_info=True)
     assert not any(loading.values())
-    assert (cut.depth(loaded), cut.depth(teacher)) == (2, 4)
+    assert (loaded.config.num_hidden_layers, teacher.config.num_hidden_layers) == (2, 4)
     ids = torch.tensor([[2, 7, 9, 3]])
     torch.testing.assert_close(loaded(ids).logits, student(ids).logits)

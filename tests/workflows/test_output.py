@@ -14,7 +14,7 @@ from helpers import QUICK, blobs, mlp, same_weights
 
 import tutee
 from tutee import TuteeError
-from tutee.workflows import train
+from tutee.workflows import delivery
 from tutee.workflows.output import Output
 
 X, Y = blobs(200)
@@ -74,7 +74,7 @@ def test_two_runs_cannot_share_a_folder(teacher):
 def test_the_student_is_safe_before_the_control_and_only_the_same_run_resumes(teacher, monkeypatch):
     expected = distill(teacher, out=None, control=True)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(train, "train_control", lambda *_: 1 / 0)
+        patch.setattr(delivery, "train_control", lambda *_: 1 / 0)
         distill(teacher, control=True)
     assert same_weights(tutee.load("out"), expected.student)
     others = [
@@ -107,7 +107,7 @@ def test_a_killed_command_resumes_to_the_weights_of_an_unbroken_one(monkeypatch)
 
 
 def test_two_functions_of_one_name_are_told_apart(teacher, monkeypatch):
-    monkeypatch.setattr(train, "train_control", lambda *_: 1 / 0)
+    monkeypatch.setattr(delivery, "train_control", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         distill(teacher, control=True, loss=lambda student, teacher: (student - teacher).abs().mean())
     with pytest.raises(TuteeError, match="another loss or metric"):

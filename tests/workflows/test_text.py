@@ -14,7 +14,8 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer, pipe
 
 import tutee
 from tutee import TuteeError
-from tutee.workflows import student as students
+from tutee.tasks.text import TextClassifier
+from tutee.workflows import shaping
 
 TRAIN, TEST = sentences(300), sentences(100, seed=1)
 
@@ -81,24 +82,21 @@ def test_labels_rename_or_reorder_the_classes(text_teacher, labels, written):
 
 def test_with_no_student_one_is_cut_to_the_measured_speedup(text_teacher, monkeypatch):
     depths = []
-    monkeypatch.setattr(
-        students.TextClassifier, "single_call", lambda self, row: lambda: self.model.config.num_hidden_layers
-    )
-    monkeypatch.setattr(students, "median_ms", lambda calls: depths.append(1) or [1 + call() for call in calls])
+
+    def cost(model):
+        return 1 + model.config.num_hidden_layers * (1 + model.config.intermediate_size / 64) / 2
+
+    monkeypatch.setattr(TextClassifier, "single_call", lambda self, row: lambda: cost(self.model))
+    monkeypatch.setattr(shaping, "median_ms", lambda calls: depths.append(1) or [call() for call in calls])
     result = distill(text_teacher, out="out", control=True, speedup=1.6)
-    assert result.student.config.num_hidden_layers == 2
-    assert "student_layers: 2" in Path("out/run.yaml").read_text()
+    assert (result.student.config.num_hidden_layers, result.student.config.intermediate_size) == (3, 24)
+    assert "student_units: 24" in Path("out/run.yaml").read_text()
     assert "cut, not distilled" in str(result.report)
     depths.clear()
     assert same_weights(tutee.train("out/run.yaml", out="again", data=TRAIN, eval_data=TEST).student, result.student)
     assert not depths
-    with pytest.raises(TuteeError, match=r"2\.5 times faster, not 3"):
-        distill(text_teacher, speedup=3)
-
-
-def test_a_budget_of_parameters_sets_the_depth(text_teacher):
-    budget = text_model("bert", 3).num_parameters() - 1
-    assert distill(text_teacher, student_parameters=budget, steps=1).student.config.num_hidden_layers == 2
+    with pytest.raises(TuteeError, match=r"3\.2 times faster, not 4"):
+        distill(text_teacher, speedup=4)
 
 
 def test_pairs_and_a_student_from_a_config(text_teacher):

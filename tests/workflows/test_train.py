@@ -236,7 +236,7 @@ def test_every_loss_teaches(teacher, loss):
     [
         ({"temprature": 2}, "Did you mean temperature"),
         ({"max_length": 64}, "--max-length does nothing here"),
-        ({"speedup": 2}, "--speedup does nothing here"),
+        ({"speedup": 2, "student": mlp()}, "--speedup does nothing here"),
         ({"teacher_id": "v1"}, "it needs a callable teacher"),
         ({"epochs": 2}, "--epochs and --steps"),
         ({"teacher_weight": 1.5}, "--teacher-weight cannot be 1.5"),

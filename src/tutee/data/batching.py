@@ -5,9 +5,40 @@ how the step's rows are grouped and packed.
 """
 
 import bisect
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+from typing import NamedTuple, TypeVar
 
 import numpy as np
+
+Value = TypeVar("Value")
+
+
+def ahead(values: Iterable[Value]) -> Iterator[Value]:
+    """Make each value in a thread while the one before it is in use."""
+    remaining = iter(values)
+    with ThreadPoolExecutor(1) as thread:
+        coming = thread.submit(list, islice(remaining, 1))
+        while made := coming.result():
+            coming = thread.submit(list, islice(remaining, 1))
+            yield from made
+
+
+def within(sizes: np.ndarray) -> np.ndarray:
+    """For rows of these sizes that lie end to end, each item's place in its row."""
+    return np.arange(sizes.sum()) - (sizes.cumsum() - sizes).repeat(sizes)
+
+
+class Ragged:
+    """Rows of different sizes that lie end to end."""
+
+    def __init__(self, sizes: np.ndarray) -> None:
+        self.sizes, self.starts = sizes, sizes.cumsum() - sizes
+
+    def items(self, rows: np.ndarray) -> np.ndarray:
+        """Where the items of these rows are, row after row."""
+        return self.starts[rows].repeat(self.sizes[rows]) + within(self.sizes[rows])
 
 
 class Stream:
@@ -53,6 +84,10 @@ class Sampler:
     def at(self, step: int) -> np.ndarray:
         """The step's rows, labelled ones first."""
         return np.concatenate([stream.at(step) for stream in self.streams])
+
+    def visits(self, step: int) -> np.ndarray:
+        """How often each of the step's rows has been drawn before."""
+        return np.concatenate([(step * s.per_step + np.arange(s.per_step)) // len(s.rows) for s in self.streams])
 
 
 def group_by_length(lengths: np.ndarray, max_tokens: int, max_rows: int, max_padding: int) -> list[np.ndarray]:

@@ -16,9 +16,20 @@ from tutee.errors import TuteeError, listed, shorten
 KEY = np.dtype("S16")
 
 
-def _keys(contents: Iterable[Any], salt: str) -> np.ndarray:
+def hashed(contents: Iterable[Any], salt: str) -> np.ndarray:
     prefix = xxh3_128_digest(salt.encode())
     return np.frombuffer(b"".join([xxh3_128_digest(prefix + bytes(content)) for content in contents]), KEY)
+
+
+def varied(keys: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+    """Another key for each number. The number 0 leaves a key as it is."""
+    halves = np.frombuffer(keys.tobytes(), np.uint64).reshape(-1, 2)
+    return (halves ^ pd.util.hash_array(numbers.astype(np.uint64))[:, None]).view(KEY).ravel()
+
+
+def uniform(seeds: np.ndarray, stream: int = 0) -> np.ndarray:
+    """A number between 0 and 1 for each seed."""
+    return pd.util.hash_array(seeds + np.uint64(stream)) / 2.0**64
 
 
 def tensor_bytes(tensor: Tensor) -> np.ndarray:
@@ -47,6 +58,14 @@ class Inputs(ABC):
     def rows(self) -> list[Any]:
         """One object a row, for a `collate` function."""
         return list(self.native())
+
+    def answer_counts(self) -> np.ndarray | None:
+        """How many answers a model gives each row, if not one."""
+        return None
+
+    def answer_keys(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each answer's key and row."""
+        return keys, np.arange(len(keys))
 
     def identities(self, keys: np.ndarray) -> np.ndarray:
         """Equal for rows that count as duplicates."""
@@ -82,11 +101,11 @@ class Texts(Inputs):
         return cls(np.concatenate([part.values for part in parts]))
 
     def keys(self) -> np.ndarray:
-        return _keys((b"\xff".join([text.encode() for text in row]) for row in self.values.tolist()), "texts")
+        return hashed((b"\xff".join([text.encode() for text in row]) for row in self.values.tolist()), "texts")
 
     def identities(self, keys: np.ndarray) -> np.ndarray:
         plain = (" \0 ".join(row).casefold().split() for row in self.values.tolist())
-        return _keys((" ".join(words).encode() for words in plain), "words")
+        return hashed((" ".join(words).encode() for words in plain), "words")
 
     def native(self) -> list[Any]:
         return self.values[:, 0].tolist() if self.values.shape[1] == 1 else list(map(tuple, self.values))
@@ -122,7 +141,7 @@ class Table(Inputs):
             else pd.util.hash_array(column.astype(object).map(repr, na_action="ignore").fillna("").to_numpy(object))
             for (_, column), is_number in zip(self.frame.items(), numeric, strict=True)
         ]
-        return _keys(np.stack(cells, 1), repr([list(self.frame.columns), numeric]))
+        return hashed(np.stack(cells, 1), repr([list(self.frame.columns), numeric]))
 
     def native(self) -> pd.DataFrame:
         return self.frame.copy()
@@ -180,7 +199,7 @@ class Tensors(Inputs):
     def keys(self) -> np.ndarray:
         tensors = [self.values[name] for name in sorted(self.values)]
         contents = np.hstack([tensor_bytes(tensor).reshape(len(self), -1) for tensor in tensors])
-        return _keys(contents, repr([self._layout(), [tensor.dtype for tensor in tensors]]))
+        return hashed(contents, repr([self._layout(), [tensor.dtype for tensor in tensors]]))
 
     def native(self) -> Any:
         copies = {name: t.clone().numpy() if self.as_numpy else t.clone() for name, t in self.values.items()}
@@ -212,7 +231,7 @@ class Items(Inputs):
         return cls([value for part in parts for value in part.values])
 
     def keys(self) -> np.ndarray:
-        return _keys(map(content_hash, self.values), "items")
+        return hashed(map(content_hash, self.values), "items")
 
     def native(self) -> list[Any]:
         return list(self.values)

@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from tutee.data.inputs import Inputs, Table, Tensors, Texts
+from tutee.data.inputs import Inputs, Table, Tensors, Texts, uniform
 from tutee.errors import TuteeError
 
 # Mixtures for each real row, and the number of rows with them beyond which they add little.
@@ -43,11 +43,6 @@ def mix(inputs: Inputs, keys: np.ndarray, rows: np.ndarray, count: int) -> Input
     return _mixed(inputs, first, second, seeds)
 
 
-def _uniform(seeds: np.ndarray, stream: int = 0) -> np.ndarray:
-    """A number between 0 and 1 for each seed."""
-    return pd.util.hash_array(seeds + np.uint64(stream)) / 2.0**64
-
-
 @singledispatch
 def _mixed(inputs: Inputs, first: np.ndarray, second: np.ndarray, seeds: np.ndarray) -> Inputs:
     raise TuteeError("--mixtures needs texts, a table or tensors of one shape. Leave it out.")
@@ -58,7 +53,7 @@ def _(inputs: Tensors, first: np.ndarray, second: np.ndarray, seeds: np.ndarray)
     """Points between two rows. Whole numbers, such as token ids, come from the nearer row."""
 
     def between(tensor: Tensor) -> Tensor:
-        share = torch.from_numpy(_uniform(seeds)).view(-1, *[1] * (tensor.ndim - 1))
+        share = torch.from_numpy(uniform(seeds)).view(-1, *[1] * (tensor.ndim - 1))
         if tensor.is_floating_point():
             return torch.lerp(tensor[second], tensor[first], share.to(tensor.dtype))
         return torch.where(share > 0.5, tensor[first], tensor[second])
@@ -69,9 +64,9 @@ def _(inputs: Tensors, first: np.ndarray, second: np.ndarray, seeds: np.ndarray)
 @_mixed.register
 def _(inputs: Table, first: np.ndarray, second: np.ndarray, seeds: np.ndarray) -> Inputs:
     """Each cell comes from one of the two rows, so every value is one that occurs."""
-    shares = _uniform(seeds)
+    shares = uniform(seeds)
     columns = {
-        name: cells.array.take(np.where(_uniform(seeds, number) < shares, first, second))
+        name: cells.array.take(np.where(uniform(seeds, number) < shares, first, second))
         for number, (name, cells) in enumerate(inputs.frame.items(), 1)
     }
     return Table(pd.DataFrame(columns))
@@ -85,6 +80,6 @@ def _(inputs: Texts, first: np.ndarray, second: np.ndarray, seeds: np.ndarray) -
         start, end = opening.split(), closing.split()
         return " ".join(start[: math.ceil(share * len(start))] + end[int(share * len(end)) :])
 
-    shares = _uniform(seeds).tolist()
+    shares = uniform(seeds).tolist()
     columns = [list(map(splice, texts[first], texts[second], shares)) for texts in inputs.values.T]
     return Texts(np.array(columns, object).T)

@@ -16,12 +16,17 @@ from scipy import sparse
 from torch import Tensor
 
 from tutee.data.delimited import parse_delimited, plain_name
+from tutee.data.images import SUFFIXES as IMAGE_SUFFIXES
+from tutee.data.images import Images, Picture, as_picture, folder_pictures, readable
 from tutee.data.inputs import Inputs, Items, Tensors
+from tutee.data.words import is_conll, parse_conll
 from tutee.errors import TuteeError, cause, counted, listed
 from tutee.files import read_parts, read_text, refuse_null_bytes
 
 LABEL_KEYS = ("label", "labels", "y", "target")
-SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet", ".txt", ".npy", ".npz")
+CONLL_SUFFIXES = (".conll", ".iob", ".iob2", ".bio")
+SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet", ".txt", ".npy", ".npz", *CONLL_SUFFIXES)
+MAX_NAMED = 50
 STREAMED_FROM_BYTES, PART_CHARACTERS, PART_ROWS = 16 << 20, 1 << 20, 1024
 
 
@@ -39,8 +44,13 @@ class Source:
     label_names: dict[Any, list[str]] = field(default_factory=dict)
     """For each column of class ids (None for `labels`), the names that their data set gives them."""
     notes: list[str] = field(default_factory=list)
+    readable: np.ndarray | None = None
+    """Of images, which were kept."""
+    skipped: int = 0
 
     def place(self, row: int) -> str:
+        if isinstance(self.content, Images):
+            return str(self.content.pictures[row].name)
         return (
             f"{self.name}, row {self.first_row + row}" if self.lines is None else f"{self.name}, line {self.lines[row]}"
         )
@@ -54,6 +64,8 @@ class Reader:
     group_key: str | None = None
     keep_items: bool = False
     """The user collates, so rows need not stack."""
+    words: bool = False
+    """Rows are sentences to tag, so a .txt or .tsv file may be in CoNLL's form, and a list of texts is one row."""
 
     def read(self, given: Any, option: str) -> Source:
         """`option` names data that has no file name."""
@@ -67,6 +79,12 @@ class Reader:
                 source.labels, source.label_names[None] = _flagged(given[1], option), list(map(str, given[1].columns))
             elif given[1] is not None:
                 source.labels = _label_list(given[1])
+            if (
+                source.readable is not None
+                and source.labels
+                and len(source.labels) == len(source.content) + source.skipped
+            ):
+                source.labels = [source.labels[row] for row in source.readable]
         else:
             source = self._object(given, option)
         if not len(source.content):
@@ -94,8 +112,12 @@ class Reader:
 
     def _file(self, path: Path) -> Source:
         name, suffix = str(path), path.suffix.lower()
+        if path.is_dir():
+            return _images(name, *folder_pictures(path))
         if not path.is_file():
-            raise TuteeError(f"{name} is a folder, not a data file." if path.is_dir() else f"{name} does not exist.")
+            raise TuteeError(f"{name} does not exist.")
+        if suffix in IMAGE_SUFFIXES:
+            return _images(name, [Picture(path, name)], [None], [])
         if suffix not in SUFFIXES:
             raise TuteeError(f"{name} is not a kind of file that Tutee reads: {listed(SUFFIXES)}. Save it as CSV.")
         if suffix in (".parquet", ".npy", ".npz"):
@@ -107,6 +129,9 @@ class Reader:
             return self._object(loaded, name)
         text = read_text(path)
         refuse_null_bytes(text, path)
+        if suffix in CONLL_SUFFIXES or (self.words and suffix in (".txt", ".tsv") and is_conll(text)):
+            sentences, lines = parse_conll(text, name)
+            return Source(name, sentences, lines=lines)
         if suffix == ".txt":
             return _text_lines(text, name)
         if suffix not in (".csv", ".tsv"):
@@ -134,6 +159,8 @@ class Reader:
     def _object(self, given: Any, name: str) -> Source:
         if isinstance(given, pd.Series):
             given = given.tolist()
+        if isinstance(given, pd.DataFrame) and any(as_picture(cell, name) for cell in given.head(1).to_numpy().flat):
+            given = given.to_dict("list")
         if isinstance(given, pd.DataFrame):
             return Source(name, given.reset_index(drop=True))
         if sparse.issparse(given):
@@ -146,7 +173,7 @@ class Reader:
             source = self._object(given.with_format(None).to_dict() if hasattr(given, "to_dict") else list(given), name)
             for column, feature in (given.features or {}).items():
                 if names := getattr(getattr(feature, "feature", feature), "names", None):
-                    source.label_names[column] = names
+                    source.label_names[None if isinstance(source.content, Images) else column] = names
             return source
         if isinstance(given, Mapping):
             return self._columns(dict(given), name)
@@ -163,6 +190,10 @@ class Reader:
     def _rows(self, rows: list[Any], name: str) -> Source:
         if not rows:
             raise TuteeError(f"{name} has no rows.")
+        if as_picture(rows[0], name):
+            return self._columns({"image": rows}, name)
+        if self.words and isinstance(rows[0], list | tuple) and all(isinstance(word, str) for word in rows[0]):
+            return self._columns({"tokens": rows}, name)
         if all(isinstance(row, Mapping) for row in rows):
             return self._columns(_by_column(rows), name)
         if _is_chat(rows[0]):
@@ -195,7 +226,12 @@ class Reader:
             raise TuteeError(f"{name} needs columns of one length. It has: {listed(sizes.items()) or 'none'}.")
         label = self._label_key(columns)
         firsts = [next(iter(cells)) for key, cells in columns.items() if key not in (label, self.group_key)]
-        has_text = any(isinstance(cell, str) or _is_chat(cell) for cell in firsts)
+        if shown := next((cells for cells in columns.values() if as_picture(next(iter(cells)), name)), None):
+            names = [f"{name}, row {row}" for row in range(len(shown))]
+            pictures = [as_picture(cell, own) or Picture(b"", own) for cell, own in zip(shown, names, strict=True)]
+            labels = [None] * len(shown) if label is None else _label_list(columns[label])
+            return _images(name, pictures, labels, [], columns.get(self.group_key))
+        has_text = self.words or any(isinstance(cell, str) or _is_chat(cell) for cell in firsts)
         if any(isinstance(cell, Tensor) for cell in firsts) or (
             not has_text and any(isinstance(cell, list | np.ndarray) for cell in firsts)
         ):
@@ -220,6 +256,23 @@ class Reader:
                 f"The rows of {name} are not numbers of one shape ({cause(error)}). Pad them, or give --collate."
             ) from None
         return Source(name, Tensors(tensors, as_numpy), labels, groups)
+
+
+def _images(name: str, pictures: list[Picture], labels: list[Any], notes: list[str], groups: Any = None) -> Source:
+    kept, troubles = readable(pictures)
+    if not len(kept):
+        raise TuteeError(f"{name} has no image that can be read. {troubles[0]}")
+    if troubles:
+        notes = [*notes, f"Skipped {counted(len(troubles), 'unreadable image')}.", *troubles[:MAX_NAMED]]
+    return Source(
+        name,
+        Images.of(pictures[row] for row in kept),
+        [labels[row] for row in kept],
+        None if groups is None else np.array(_label_list(groups), object)[kept].tolist(),
+        notes=notes,
+        readable=kept,
+        skipped=len(troubles),
+    )
 
 
 def _is_chat(value: Any) -> bool:

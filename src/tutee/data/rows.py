@@ -11,6 +11,7 @@ import torch
 
 from tutee.data.cells import is_numeric, typed_table
 from tutee.data.columns import LABEL_NAMES, PAIR_NAMES, TEXT_LABEL_NAMES, Columns
+from tutee.data.images import Images
 from tutee.data.inputs import Inputs, Table, Tensors, Texts
 from tutee.data.labels import NO_LABEL, ClassIndex, canonical, same_classes, unnamed
 from tutee.data.read import Source
@@ -56,7 +57,7 @@ class Rows:
         for role, source in sources.items():
             self._parts.append(self._select(role, source))
         self._starts = np.cumsum([0, *(len(part.inputs) for part in self._parts)])
-        self.skipped = sum(len(part.source.content) - len(part.kept) for part in self._parts)
+        self.skipped = sum(len(p.source.content) - len(p.kept) + p.source.skipped for p in self._parts)
         self.inputs = self._join()
         self.keys = self.inputs.keys()
 
@@ -81,7 +82,8 @@ class Rows:
         wanted, frame = self.wanted, source.content
         if not isinstance(frame, pd.DataFrame):
             if wanted.text:
-                raise TuteeError(f"{source.name} holds numbers, and the model reads text.")
+                held = "images" if isinstance(frame, Images) else "numbers"
+                raise TuteeError(f"{source.name} holds {held}, and the model reads text.")
             return _Part(role, source, frame, np.arange(len(frame)), [])
         columns = Columns(frame, source.name)
         first = self._parts[0].columns if self._parts else None
@@ -210,9 +212,12 @@ class Rows:
     @cached_property
     def groups(self) -> np.ndarray | None:
         """A number for each row's group; negative for a row in none."""
+        return pd.factorize(np.array(self.group_names(), object))[0] if self.wanted.group_column else None
+
+    def group_names(self) -> list[str | None]:
         wanted = self.wanted.group_column
         if wanted is None:
-            return None
+            return [None] * len(self)
         values: list[str | None] = []
         for part in self._parts:
             frame, given = part.source.content, part.source.groups
@@ -223,7 +228,7 @@ class Rows:
             elif given is None and part.role == "data":
                 raise TuteeError(f"{part.source.name} has no column {wanted}. Give it as a dict with that key.")
             values += [canonical(given[row]) or None if given else None for row in part.kept]
-        return pd.factorize(np.array(values, object))[0]
+        return values
 
 
 def _named(label: Any, names: list[str]) -> Any:

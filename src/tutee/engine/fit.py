@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ from accelerate import Accelerator
 from torch import Tensor
 
 from tutee import progress
+from tutee.data.batching import ahead
 from tutee.engine import checkpoint
 from tutee.engine.objective import Objective, Step
 from tutee.engine.optimizers import Recipe, Updater, lazy_embeddings
@@ -86,8 +87,10 @@ def fit(
             progress.bar(label, last, history.step) as advance,
             checkpoint.deferred_signals(bool(checkpoint_path)) as stop,
         ):
+            steps: Iterator[Step] = map(objective.prepare, range(history.step, last))
+            steps = ahead(steps) if objective.prefetches else steps
             while history.step < last and not history.finished:
-                run.train_step()
+                run.train_step(steps)
                 advance(1)
                 if history.step in logged or history.step in validated:
                     run.log_loss()
@@ -122,12 +125,12 @@ class _Run:
         self.recent_loss, self.recent_steps = torch.zeros((), device=arithmetic.device), 0
         self.clock = time.perf_counter()
 
-    def train_step(self) -> None:
+    def train_step(self, steps: Iterator[Step]) -> None:
         step = self.history.step
         # Dropout follows from the step's number, so a resumed run draws what an unbroken one would.
         device, seed = self.arithmetic.device, (self.recipe.seed * 1_000_003 + step) % 2**63
         (torch.default_generator if device.type == "cpu" else torch.get_device_module(device)).manual_seed(seed)
-        self._accumulate(self.objective.prepare(step))
+        self._accumulate(next(steps))
         self.updater.step(step)
         self.history.step += 1
         self.recent_steps += 1

@@ -11,6 +11,7 @@ class Step(NamedTuple):
     batches: Iterable[Any]
     counts: dict[str, float]
     """For each term, the rows or tokens of the whole step. So splitting a step does not change its gradient."""
+    rows: int = 0
 
 
 class Objective(nn.Module, ABC):
@@ -18,6 +19,8 @@ class Objective(nn.Module, ABC):
 
     weights: dict[str, float]
     """The share of each term in the loss."""
+    prefetches = False
+    """`prepare` is slow and does not read the weights, so it runs beside the step before."""
 
     def carried(self) -> dict[str, Any]:
         """Plain values that a checkpoint must keep beside the weights, such as samples drawn for later steps."""

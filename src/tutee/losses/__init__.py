@@ -13,6 +13,7 @@ from tutee.losses.divergences import (
     skew_kl,
     standardised_kl,
 )
+from tutee.losses.features import attention_kl, attention_transfer, cosine_loss, hint_loss, relation_loss
 from tutee.losses.fused import Head, fused_loss
 from tutee.losses.soft_targets import SoftTargetLoss, hard_term, is_labelled, soft_target_loss, soft_term, yes_no_logits
 from tutee.losses.spans import span_divergence
@@ -21,7 +22,10 @@ __all__ = [
     "GradientBalance",
     "Head",
     "SoftTargetLoss",
+    "attention_kl",
+    "attention_transfer",
     "balanced_weight",
+    "cosine_loss",
     "dist",
     "dkd",
     "draw_tokens",
@@ -29,10 +33,12 @@ __all__ = [
     "fused_loss",
     "gradient_balance",
     "hard_term",
+    "hint_loss",
     "is_labelled",
     "jsd",
     "logit_mse",
     "pull_ratio",
+    "relation_loss",
     "reverse_kl",
     "sampled_cross_entropy",
     "skew_kl",

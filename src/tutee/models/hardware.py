@@ -92,14 +92,16 @@ def cast_for_now(parameters: Iterable[Tensor], dtype: torch.dtype) -> Iterator[N
 def cast_on_use(model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
     """For inference: each module's weights are cast only while it runs, so the model never stands in memory twice."""
 
-    def run(module: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with cast_for_now(module.parameters(recurse=False), dtype):
+    def run(parameters: list[nn.Parameter], forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with cast_for_now(parameters, dtype):
             return forward(*args, **kwargs)
 
     with ExitStack() as undo:
         for module in model.modules():
-            if any(parameter.dtype != dtype for parameter in module.parameters(recurse=False)):
-                undo.enter_context(forwarding(module, partial(run, module, module.forward)))
+            # With its children's, since a module may look at their type before it calls them, as T5's do.
+            own = [p for part in (module, *module.children()) for p in part.parameters(recurse=False)]
+            if any(parameter.dtype != dtype for parameter in own):
+                undo.enter_context(forwarding(module, partial(run, own, module.forward)))
         yield
 
 

@@ -22,8 +22,8 @@ def is_transformers(value: Any) -> bool:
     if "transformers" not in sys.modules:
         return False
     inner = value[0] if isinstance(value, tuple) and len(value) == 2 else value
-    kinds = ("PreTrainedModel", "TextClassificationPipeline", "TextGenerationPipeline", "FillMaskPipeline")
-    return any(kind.__name__ in kinds for kind in type(inner).__mro__)
+    lineage = {(kind.__module__.split(".")[0], kind.__name__) for kind in type(inner).__mro__}
+    return bool(lineage & {("transformers", "PreTrainedModel"), ("transformers", "Pipeline")})
 
 
 @contextmanager
@@ -56,10 +56,15 @@ def loading(source: Any, what: str) -> Iterator[None]:
             raise TuteeError(f"{name} cannot be loaded as {what} ({cause(error)}).") from error
 
 
-def load(source: Any, *, trained: bool, trust_remote_code: bool, spare_tokenizer: Any = None) -> tuple[Any, Any]:
-    """A classifier of Tutee's own in fp32, and its tokenizer. `spare_tokenizer` serves a student that has none."""
-    with loading(source, "a text classifier"):
-        model, tokenizer = _load(source, trained, trust_remote_code, spare_tokenizer)
+def load(
+    source: Any, *, trained: bool, trust_remote_code: bool, spare_tokenizer: Any = None, head: str = "Sequence"
+) -> tuple[Any, Any]:
+    """A classifier of Tutee's own in fp32, and its tokenizer. `spare_tokenizer` serves a student that has none.
+
+    `head` is Sequence, or Token for a tagger.
+    """
+    with loading(source, "a text classifier" if head == "Sequence" else "a token classifier"):
+        model, tokenizer = _load(source, trained, trust_remote_code, spare_tokenizer, head)
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
     if getattr(model.config, "pad_token_id", None) is None:
@@ -67,31 +72,43 @@ def load(source: Any, *, trained: bool, trust_remote_code: bool, spare_tokenizer
     return model.float().eval(), tokenizer
 
 
-def _load(source: Any, trained: bool, trust: bool, spare_tokenizer: Any) -> tuple[Any, Any]:
-    from transformers import AutoConfig, AutoModelForSequenceClassification
+def _load(source: Any, trained: bool, trust: bool, spare_tokenizer: Any, head: str) -> tuple[Any, Any]:
+    import transformers
 
+    auto = getattr(transformers, f"AutoModelFor{head}Classification")
     if isinstance(source, str) and Path(source).is_file() and not trained:
         if spare_tokenizer is None:
             raise TuteeError(f"A student from the config {source} takes its teacher's tokenizer, and there is none.")
-        config = AutoConfig.from_pretrained(source, trust_remote_code=trust)
+        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=trust)
         config.vocab_size, config.pad_token_id = len(spare_tokenizer), spare_tokenizer.pad_token_id
-        model = AutoModelForSequenceClassification.from_config(config, trust_remote_code=trust)
-        return model, copy.deepcopy(spare_tokenizer)
+        return auto.from_config(config, trust_remote_code=trust), copy.deepcopy(spare_tokenizer)
     if isinstance(source, str):
-        model, loading = AutoModelForSequenceClassification.from_pretrained(
-            source, dtype=torch.float32, output_loading_info=True, trust_remote_code=trust
-        )
-        if trained and loading["missing_keys"]:
-            missing = listed(sorted(loading["missing_keys"]), 4)
-            raise TuteeError(f"{source} is not a trained classifier: it lacks {missing}. Fine-tune it first.")
-        return model, tokenizer_of(source, trust, spare_tokenizer)
+        return stored(auto, source, trained, trust), tokenizer_of(source, trust, spare_tokenizer)
     model, tokenizer = own_copy(source, trust, spare_tokenizer)
-    if model.base_model is model and not trained:
-        encoder, model = model, AutoModelForSequenceClassification.from_config(model.config)
-        model.base_model.load_state_dict(encoder.state_dict(), strict=False)
-    elif model.base_model is model:
+    return with_head(auto, model, trained), tokenizer
+
+
+def stored(auto: Any, source: str, trained: bool, trust: bool) -> Any:
+    model, report = auto.from_pretrained(source, dtype=torch.float32, output_loading_info=True, trust_remote_code=trust)
+    missing = sorted(report["missing_keys"])
+    if missing and all(name.startswith("pooler.") for name in missing):  # a backbone that was saved without one
+        model.pooler, missing = None, []
+    if trained and missing:
+        raise TuteeError(f"{source} is not a trained classifier: it lacks {listed(missing, 4)}. Fine-tune it first.")
+    return model
+
+
+def with_head(auto: Any, model: Any, trained: bool) -> Any:
+    """The model, if it has the head that `auto` gives. A student without it gets a new one."""
+    if type(model).__name__.endswith(auto.__name__.removeprefix("AutoModel")):
+        return model
+    if model.base_model is not model and type(model).__module__.split(".")[0] != "transformers":
+        return model
+    if trained:
         raise TuteeError(f"The {type(model).__name__} has no classification head. Give a trained classifier.")
-    return model, tokenizer
+    headed = auto.from_config(model.config)
+    headed.base_model.load_state_dict(model.base_model.state_dict(), strict=False)
+    return headed
 
 
 def own_copy(source: Any, trust: bool, spare_tokenizer: Any) -> tuple[Any, Any]:
@@ -140,9 +157,17 @@ def relabel(model: Any, own: Sequence[str], classes: Sequence[str], multi_label:
             nn.init.zeros_(fresh.bias)
         model.set_submodule(path, fresh.to(head.weight.device))
     model.num_labels = len(classes)
+    if hasattr(model, "timm_model"):
+        model.timm_model.num_classes = len(classes)
     model.config.id2label = dict(enumerate(classes))
     model.config.label2id = {name: index for index, name in enumerate(classes)}
     model.config.problem_type = MULTI_LABEL if multi_label else SINGLE_LABEL
+
+
+def width(model: Any) -> int:
+    """Of a model's last hidden state."""
+    config = model.config
+    return getattr(config, "hidden_size", None) or getattr(config, "hidden_sizes", [0])[-1]
 
 
 def stacks(model: nn.Module) -> dict[str, nn.ModuleList]:

@@ -1,69 +1,15 @@
-"""Telling a language model from its config, and loading it."""
+"""Loading a language model."""
 
 import copy
-import json
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download
-from torch import nn
-
 from tutee.errors import TuteeError, listed
 from tutee.models import hub
+from tutee.models.kinds import ADAPTER, config_file
 from tutee.options import CAUSAL, MASKED, SEQ2SEQ
 
-SHAPES = ("tiny", "tinyllama")
-"""The configs that come with Tutee."""
 AUTO_CLASSES = {CAUSAL: "AutoModelForCausalLM", SEQ2SEQ: "AutoModelForSeq2SeqLM", MASKED: "AutoModelForMaskedLM"}
-ADAPTER = "adapter_config.json"
-
-
-def _config(source: str) -> dict[str, Any]:
-    """Read without transformers, which takes seconds to import. Loading reports what is wrong with it."""
-    path = Path(source)
-    try:
-        if (path / ADAPTER).is_file():
-            return _config(json.loads((path / ADAPTER).read_bytes())["base_model_name_or_path"])
-        found = (
-            path
-            if path.is_file()
-            else path / "config.json"
-            if path.is_dir()
-            else hf_hub_download(source, "config.json")
-        )
-        return dict(json.loads(Path(found).read_bytes()))
-    except Exception:
-        return {}
-
-
-def kind_of(source: Any) -> str | None:
-    """Which kind of language model this is, if any."""
-    if isinstance(source, str):
-        config = _config(str(config_file(source) or source))
-        names = config.get("architectures") or []
-        two_parts = config.get("is_encoder_decoder") or "decoder_start_token_id" in config
-    elif hub.is_transformers(source):
-        model: Any = (
-            source[0] if isinstance(source, tuple) else source if isinstance(source, nn.Module) else source.model
-        )
-        names, two_parts = [kind.__name__ for kind in type(model).__mro__], model.config.is_encoder_decoder
-    else:
-        return None
-    if any(name.endswith(("ForMaskedLM", "ForPreTraining")) for name in names):
-        return MASKED
-    if any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in names):
-        return CAUSAL
-    if any(name.endswith(("ForConditionalGeneration", "MTModel")) for name in names):
-        return SEQ2SEQ if two_parts else CAUSAL
-    return None
-
-
-def config_file(source: Any) -> Path | None:
-    """The file, if this stands for fresh weights."""
-    if isinstance(source, str) and source in SHAPES and not Path(source).exists():
-        return Path(str(files("tutee.students") / f"shapes/{source}.json"))
-    return Path(source) if isinstance(source, str) and Path(source).is_file() else None
 
 
 def load(source: Any, kind: str, trust_remote_code: bool, spare_tokenizer: Any = None) -> tuple[Any, Any]:

@@ -1,7 +1,7 @@
-"""BERT-like classifiers without padding: several rows share a line of tokens and cannot see each other.
+"""BERT-like encoders without padding: several rows share a line of tokens and cannot see each other.
 
 The model's own layers do the work and are not changed. Three things make it faster than their
-`forward`: no padding, a last layer that computes only the token which the head reads, and
+`forward`: no padding, a last layer that computes only the token which a classifier reads, and
 attention as plain matrix products on CPU, where the fused kernel's backward pass is slow.
 """
 
@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -23,6 +24,7 @@ class Packed(NamedTuple):
     positions: Tensor
     owners: Tensor
     starts: Tensor
+    lengths: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,12 @@ FAMILIES = {
 
 
 def packed_logits(model: Any, batch: Packed) -> Tensor:
-    """The logits that `model` gives each row of the batch on its own."""
+    """The logits that a classifier gives each row of the batch on its own."""
+    return FAMILIES[model.config.model_type].head(model, packed_states(model, batch, first_only=True))
+
+
+def packed_states(model: Any, batch: Packed, first_only: bool = False) -> Tensor:
+    """The last layer's output at each place of the flattened lines, or at each row's first token."""
     family = FAMILIES[model.config.model_type]
     lines, width = batch.ids.shape
     x = _embed(model.base_model, family, batch).flatten(0, 1)
@@ -86,7 +93,7 @@ def packed_logits(model: Any, batch: Packed) -> Tensor:
     for layer in (*body, last):
         query, key, value, dropout = family.attention(layer)
         keys, values = heads(key(x)), heads(value(x))
-        if layer is last:
+        if layer is last and first_only:
             # Each line asks only for its rows' first tokens. Spare places repeat the line's first.
             line = batch.starts // width
             place = batch.owners.flatten()[batch.starts]
@@ -98,7 +105,7 @@ def packed_logits(model: Any, batch: Packed) -> Tensor:
         else:
             attended = _attend(heads(query(x)), keys, values, mask, dropout)
         x = family.feed_forward(layer, attended.reshape(len(x), -1), x)
-    return family.head(model, x)
+    return x
 
 
 def _embed(encoder: Any, family: Family, batch: Packed) -> Tensor:

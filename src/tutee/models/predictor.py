@@ -9,11 +9,13 @@ import torch
 
 from tutee.data.inputs import Inputs
 from tutee.errors import NotFiniteError, TuteeError
+from tutee.metrics import probabilities
 
 SMALLEST_PROBABILITY = 1e-8
+BF16_TOLERANCE = 0.05
 
 Chunk = tuple[np.ndarray, np.ndarray]
-"""Positions among the rows asked for, and their logits."""
+"""Positions among the answers asked for, of which a row has one or, if it is tagged, one a word; and their logits."""
 
 
 class Predictor(ABC):
@@ -47,6 +49,11 @@ class Predictor(ABC):
 
     def gains_from_bf16(self) -> bool:
         return False
+
+    def survives_rounding(self, exact: np.ndarray, rounded: np.ndarray) -> bool:
+        """Whether outputs in bf16 can stand for those in fp32."""
+        moved = probabilities(exact, self.multi_label) - probabilities(rounded, self.multi_label)
+        return bool(np.abs(moved).max() <= BF16_TOLERANCE)
 
     def truncated(self, inputs: Inputs) -> np.ndarray:
         """Which rows are too long to be read whole."""

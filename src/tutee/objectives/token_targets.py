@@ -71,7 +71,7 @@ class TokenTargets(Objective):
                 targets = self.teacher.targets([p.teacher for p in part], mix.form, mix.cached) if taught else None
                 yield Batch(part, targets, mix)
 
-        return Step(batches(), {name: counts[name] for name in self.weights})
+        return Step(batches(), {name: counts[name] for name in self.weights}, len(pairs))
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         pairs, targets, mix = batch

@@ -3,10 +3,16 @@
 import re
 
 from tutee.errors import listed, printable
-from tutee.report import language
-from tutee.report.figures import Figures, is_language, model_table, row_counts
+from tutee.report.figures import Figures, row_counts
+from tutee.report.styles import style_of
 
-PIPELINES = {"text-classification": "text-classification", "causal-lm": "text-generation", "masked-lm": "fill-mask"}
+PIPELINES = {name: name for name in ("text-classification", "image-classification", "token-classification")}
+PIPELINES |= {
+    "text-embedding": "sentence-similarity",
+    "image-embedding": "image-feature-extraction",
+    "causal-lm": "text-generation",
+    "masked-lm": "fill-mask",
+}
 
 
 def _text(value: object) -> str:
@@ -17,7 +23,7 @@ def _text(value: object) -> str:
 
 def model_card(report: Figures, usage: str) -> str:
     student, teacher = (_text(report["models"][role]["name"]) for role in ("student", "teacher"))
-    table = (language.model_table if is_language(report) else model_table)(report)
+    table = style_of(report).model_table(report)
     header, *rows = ("| " + " | ".join(map(_text, row)) + " |" for row in table)
     how = "trained on the data alone, after a check of" if report["delivered"] == "control" else "distilled from"
     lines = [

@@ -5,10 +5,9 @@ import json
 from pathlib import Path
 from typing import Any, Self
 
-from tutee.report import language, terminal
-from tutee.report.figures import is_language
+from tutee.report import terminal
 from tutee.report.page import render_page
-from tutee.report.verdict import verdict
+from tutee.report.styles import style_of
 
 
 def _write_json(path: Path, content: dict[str, Any]) -> None:
@@ -20,7 +19,7 @@ class Report(dict[str, Any]):
 
     @classmethod
     def with_verdict(cls, figures: dict[str, Any]) -> Self:
-        return cls(verdict=(language.verdict if is_language(figures) else verdict)(figures), **figures)
+        return cls(verdict=style_of(figures).verdict(figures), **figures)
 
     def save(self, folder: Path) -> None:
         _write_json(folder / "report.json", self)
@@ -35,6 +34,11 @@ class Report(dict[str, Any]):
         return (
             f'<iframe title="Tutee report" sandbox style="{style}" srcdoc="{html.escape(render_page(self))}"></iframe>'
         )
+
+
+class Export(dict[str, Any]):
+    def __str__(self) -> str:
+        return terminal.export_text(self)
 
 
 class Study(dict[str, Any]):

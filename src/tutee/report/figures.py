@@ -3,18 +3,30 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tutee.options import CAUSAL, MASKED, METRICS, SEQ2SEQ
+from tutee.options import LANGUAGE_MODELS, METRICS
 
 Figures = Mapping[str, Any]
 
+AGREEMENTS = {
+    "agreement",
+    "f1 agreement",
+    "spearman agreement",
+    "pearson agreement",
+    "same best",
+    "recall@10",
+    "cosine",
+}
+"""An encoder's scores that are against the teacher, not against labels."""
+SHARES = (*METRICS, "agreement", "rouge-l", "exact-match", "f1", "precision", "recall", "recall@10", "same best")
+
 
 def is_language(report: Figures) -> bool:
-    return report["task"] in (CAUSAL, SEQ2SEQ, MASKED)
+    return report["task"] in LANGUAGE_MODELS
 
 
 def is_share(metric: str) -> bool:
     """A user's own metric may have any scale, and is not shown as a percentage."""
-    return metric in ("agreement", "rouge-l", "exact-match") or metric.removesuffix(" agreement") in METRICS
+    return metric.removesuffix(" agreement") in SHARES
 
 
 def _number(value: float) -> str:

@@ -11,7 +11,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from markupsafe import Markup
 
 from tutee.errors import counted, printable, shorten
-from tutee.report import figures, language
+from tutee.options import ENCODERS
+from tutee.report import encoders, figures, language
 from tutee.report.charts import Axis, Chart, Series, axis, chart, loss_axis
 from tutee.report.figures import Figures, is_language, is_share, points, score, shown_models, span, unit
 
@@ -55,6 +56,8 @@ def render_page(report: Figures) -> str:
     }
     if is_language(report):
         return _template("language").render(shared, words=language)
+    if report["task"] in ENCODERS:
+        return _template("encoder").render(shared, words=encoders)
     return _template("classifier").render(
         shared,
         by_labels=report["reference"] == "labels",

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from itertools import pairwise
 
-from tutee.report import language
-from tutee.report.figures import Figures, is_language, model_table, points, row_counts, score, span, unit
+from tutee.report.figures import Figures, milliseconds, points, row_counts, score, span, unit
+from tutee.report.styles import style_of
 
 ARMS = {
     "no_teacher": "no teacher",
@@ -26,10 +26,24 @@ def _table(rows: Sequence[Sequence[str]], left: int = 2) -> str:
 def report_text(report: Figures) -> str:
     return "\n\n".join(
         [
-            _table((language.model_table if is_language(report) else model_table)(report)),
+            _table(style_of(report).model_table(report)),
             "\n".join(report["verdict"]),
             row_counts(report),
         ]
+    )
+
+
+def export_text(export: Figures) -> str:
+    names = {"torch": "torch", "onnx": "ONNX" + " int8" * export["int8"]}
+    rows = [
+        [name, f"{export['bytes'][key] / 1e6:,.3g} MB", milliseconds(export["latency_ms"][key])]
+        for key, name in names.items()
+    ]
+    return (
+        f"{_table([['', 'size', 'latency'], *rows], 1)}\n\n"
+        f"In ONNX Runtime, {export['file']} agrees with the model on {export['rows']:,} rows "
+        f"({export['measure']}: {score(export['agreement'])}; "
+        f"outputs differ by at most {export['largest_difference']:.2g})."
     )
 
 

@@ -10,8 +10,8 @@ def verdict(report: Figures) -> list[str]:
     parts = (
         delivery,
         _quality,
-        _against_teacher,
-        _against_control,
+        against_teacher,
+        against_control,
         _against_guessing,
         teacher_check,
         _hand_over,
@@ -67,7 +67,7 @@ def unclear(difference: Figures, metric: str, between: str) -> str:
     return f"There is no clear difference between {between} ({span(difference['interval'], metric)}{unit(metric)})."
 
 
-def _against_teacher(report: Figures) -> str:
+def against_teacher(report: Figures) -> str:
     difference, metric = report["differences"].get("student_minus_teacher"), report["metric"]
     if difference is None:
         return ""
@@ -76,7 +76,7 @@ def _against_teacher(report: Figures) -> str:
     return f"It is {gap(difference, metric)} {'above' if difference['value'] > 0 else 'below'} the teacher."
 
 
-def _against_control(report: Figures) -> str:
+def against_control(report: Figures) -> str:
     difference, metric = report["differences"].get("distilled_minus_control"), report["metric"]
     if difference is None:
         return ""

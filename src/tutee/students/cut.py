@@ -1,90 +1,137 @@
-"""A shallower copy of a transformers teacher. Of an encoder-decoder model, the decoder is cut."""
+"""A student made of some of the teacher's layers, heads and units."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
-import numpy as np
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from tutee.errors import TuteeError, listed
-from tutee.models import hub
+from tutee.errors import TuteeError
+from tutee.students.anatomy import Anatomy, Shape
+from tutee.students.families import Rule
 
-DECODER_DEPTHS = ("num_decoder_layers", "decoder_layers")
+Outputs = Callable[[Any], Iterator[Tensor]]
+"""Runs a model on the user's rows, a few at a time."""
 
-
-def _stack(model: Any) -> tuple[str, nn.ModuleList, str]:
-    """The path of the layers, the layers, and the config's name for their number."""
-    config, stacks, name = model.config, hub.stacks(model), "num_hidden_layers"
-    if getattr(config, "is_encoder_decoder", False):
-        name = next((name for name in DECODER_DEPTHS if hasattr(config, name) and model.can_generate()), "")
-        stacks = {path: stack for path, stack in stacks.items() if "decoder" in path}
-    found = [(path, stack) for path, stack in stacks.items() if len(stack) == getattr(config, name, None)]
-    if len(found) != 1 or len(found[0][1]) == 1:
-        raise TuteeError(f"A student cannot be cut from this {type(model).__name__}. Name one with --student.")
-    return *found[0], name
+RIDGE, MAX_REFITTED = 1e-2, 1 << 29
+"""The second limits the covariances that are held at once, in numbers."""
 
 
-def depth(model: Any) -> int:
-    return len(_stack(model)[1])
+def anatomy_of(teacher: Any) -> Anatomy:
+    if anatomy := Anatomy.of(teacher):
+        return anatomy
+    raise TuteeError(f"A student cannot be cut from this {type(teacher).__name__}. Name one with --student.")
 
 
-def evenly(count: int, of: int) -> list[int]:
-    """From the first layer to the last. Six of twelve are DistilBERT's."""
-    return np.linspace(0, of - 1, count).round().astype(int).tolist()
+def cut(teacher: Any, shape: Shape, outputs: Outputs | None = None) -> Any:
+    """An ordinary model of the teacher's family. Without `outputs` it keeps the first units, to be timed."""
+    shown = anatomy_of(teacher).view(shape.layers)
+    anatomy = anatomy_of(shown)
+    blank = anatomy.blank(shape.width, shape.units)
+    weights = shown.state_dict()
+    if shape[1:] == anatomy.whole[1:]:
+        return anatomy.filled(blank, copy.deepcopy(weights))
+    narrowing = _Narrowing(anatomy, blank)
+    if outputs:
+        narrowing.study(outputs)
+    return anatomy.filled(blank, {name: narrowing.narrowed(name, tensor) for name, tensor in weights.items()})
 
 
-def view(teacher: Any, layers: Sequence[int]) -> Any:
-    """A model of these layers that shares its weights with the teacher, to measure and not to train."""
-    path, stack, name = _stack(teacher)
-    if len(layers) >= len(stack):
-        raise TuteeError(f"The teacher has {len(stack)} layers. Give --student-layers below that.")
-    if list(layers) != sorted(set(layers)) or layers[-1] >= len(stack):
-        raise TuteeError(f"--kept-layers must rise, from 0 to at most {len(stack) - 1}. It is {listed(layers)}.")
-    shared: dict[int, Any] = {id(tensor): tensor for tensor in (*teacher.parameters(), *teacher.buffers())}
-    student = copy.deepcopy(teacher, shared | {id(stack[i]): None for i in range(len(stack)) if i not in layers})
-    student.set_submodule(path, nn.ModuleList(student.get_submodule(path)[index] for index in layers))
-    for index, layer in enumerate(student.get_submodule(path)):
-        for module in layer.modules():
-            if hasattr(module, "layer_idx"):  # its place in the cache of keys and values
-                module.layer_idx = index
-    setattr(student.config, name, len(layers))
-    for key, value in vars(student.config).items():
-        if "layer" in key and isinstance(value, list) and len(value) == len(stack):  # such as `layer_types`
-            setattr(student.config, key, [value[index] for index in layers])
-    return student
+def _input_axis(module: nn.Module) -> int | None:
+    """Of the weight of a layer that mixes its inputs. GPT-2 stores its linear layers transposed."""
+    return 1 if isinstance(module, nn.Linear | nn.Conv2d) else 0 if type(module).__name__ == "Conv1D" else None
 
 
-def cut(teacher: Any, layers: Sequence[int]) -> Any:
-    """An ordinary model of the teacher's family. It is built from its config, as it will be when it is loaded."""
-    shown = view(teacher, layers)
-    weights = copy.deepcopy(shown.state_dict())
-    with hub.hushed():
-        student, report = type(teacher).from_pretrained(
-            None, config=shown.config, state_dict=weights, output_loading_info=True, ignore_mismatched_sizes=True
-        )
-    if report["missing_keys"] or report["mismatched_keys"]:
-        raise TuteeError(
-            f"The layers {listed(layers)} of this {type(teacher).__name__} do not make a whole model. "
-            "Keep its first layers with --kept-layers, or name a student with --student."
-        )
-    if teacher.can_generate():
-        student.generation_config = shown.generation_config
-    return student.to(teacher.device)
+class _Narrowing:
+    def __init__(self, anatomy: Anatomy, blank: Any) -> None:
+        self.anatomy = anatomy
+        self.sizes = {name: tensor.shape for name, tensor in blank.state_dict().items()}
+        rules = anatomy.rules()
+        self.modules = dict(anatomy.model.named_modules(remove_duplicate=False))
+        self.rules: dict[str, Rule] = {path: anatomy.rule_of(path, rules) for path in self.modules}
+        self.scores: dict[str, Tensor] = {}
+        self.moments: dict[str, Tensor] = {}
+        self.refitted: dict[str, Tensor] = {}
+        self.readers = {
+            path: axis
+            for path, module in self.modules.items()
+            if (axis := _input_axis(module)) is not None
+            and self.sizes[f"{path}.weight"][axis] < module.weight.shape[axis]
+        }
+        """The layers that lose some of their inputs."""
 
+    def study(self, outputs: Outputs) -> None:
+        """Score each unit by how far the outputs move when it is turned down, and note how inputs vary together.
 
-def deepest(teacher: Any, fits: Callable[[Any], bool]) -> int | None:
-    """The most layers with which a student `fits`, by bisection; None if even one is too many."""
-    low, high = 0, depth(teacher) - 1
-    while low < high:
-        middle = (low + high + 1) // 2
-        low, high = (middle, high) if fits(view(teacher, range(middle))) else (low, middle - 1)
-    return low or None
+        For a random direction in the outputs, a gate's squared gradient is on average its whole effect on them.
+        """
+        model, random = self.anatomy.model, torch.Generator().manual_seed(0)
+        weights = [self.modules[path].weight for path in self.readers]
+        with ExitStack() as undo, torch.enable_grad():
+            for weight in weights:
+                undo.callback(weight.requires_grad_, weight.requires_grad)
+                weight.requires_grad_()
+            room = MAX_REFITTED
+            for path, axis in self.readers.items():
+                weight = self.modules[path].weight
+                if weight.ndim == 2 and (room := room - weight.shape[axis] ** 2) >= 0:
+                    undo.enter_context(self.modules[path].register_forward_pre_hook(partial(self._note, path)))
+            for output in outputs(model.eval()):
+                along = (output * torch.randn(output.shape, generator=random).to(output)).sum()
+                gates: dict[str, Any] = defaultdict(float)
+                gradients = torch.autograd.grad(along, weights, materialize_grads=True)
+                for (path, axis), weight, gradient in zip(self.readers.items(), weights, gradients, strict=True):
+                    group, effect = self.rules[path].reads, (weight.detach() * gradient).float().movedim(axis, 0)
+                    members = self.anatomy.members(group) or len(effect)
+                    gates[group] += effect.reshape(members, -1).sum(1)
+                self.scores = {group: self.scores.get(group, 0) + gate.square() for group, gate in gates.items()}
 
+    def _note(self, path: str, module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        with torch.autocast(inputs[0].device.type, enabled=False):
+            x = inputs[0].detach().float().flatten(0, -2)
+            x = nn.functional.pad(x, (0, 1), value=float(getattr(module, "bias", None) is not None))
+            self.moments[path] = self.moments.get(path, 0) + x.T @ x
 
-def within_parameters(teacher: Any, budget: int) -> int:
-    layers = deepest(teacher, lambda model: model.num_parameters() <= budget)
-    if layers is None:
-        least = view(teacher, [0]).num_parameters()
-        raise TuteeError(f"One layer of the teacher has {least:,} parameters. Raise --student-parameters.")
-    return layers
+    def _kept(self, group: str, size: int, new_size: int, parts: int = 1) -> Tensor:
+        members = self.anatomy.members(group) or size
+        each = size // parts // members
+        scores = self.scores.get(group, torch.zeros(members)).cpu()
+        kept = scores.argsort(descending=True, stable=True)[: new_size // parts // each].sort().values
+        return torch.arange(size).view(parts, members, each)[:, kept].flatten()
+
+    def _refit(self, path: str) -> None:
+        """What the dropped inputs gave is put on the kept ones and the bias, as far as least squares can tell it."""
+        module, axis, moments = self.modules[path], self.readers[path], self.moments.pop(path).double()
+        weight, bias = module.weight.detach().movedim(axis, 0), getattr(module, "bias", None)
+        inputs = self._kept(self.rules[path].reads, len(weight), self.sizes[f"{path}.weight"][axis])
+        kept = torch.cat([inputs, torch.tensor([len(weight)])]).to(weight.device)
+        lost = nn.functional.pad(weight.double(), (0, 0, 0, 1)).index_fill(0, kept, 0)
+        known = moments[kept][:, kept]
+        known.diagonal().add_(RIDGE * known.diagonal().median() + 1e-9)
+        gain = torch.linalg.solve(known, moments[kept] @ lost).to(weight.dtype)
+        self.refitted = {f"{path}.weight": weight.index_add(0, kept[:-1], gain[:-1]).movedim(0, axis)}
+        if bias is not None:
+            self.refitted[f"{path}.bias"] = bias.detach() + gain[-1]
+
+    def narrowed(self, name: str, tensor: Tensor) -> Tensor:
+        path = name.rpartition(".")[0]
+        # An output layer that is the embeddings must stay them.
+        if path in self.moments and not self._is_tied(path):
+            self._refit(path)
+        tensor, rule = self.refitted.get(name, tensor), self.rules[path]
+        for axis, (size, new_size) in enumerate(zip(tensor.shape, self.sizes[name], strict=True)):
+            if new_size < size:
+                reads = name.endswith(".weight") and axis == self.readers.get(path)
+                kept = self._kept(
+                    *((rule.reads, size, new_size) if reads else (rule.writes, size, new_size, rule.parts))
+                )
+                tensor = tensor.index_select(axis, kept.to(tensor.device))
+        return tensor.clone(memory_format=torch.contiguous_format)
+
+    def _is_tied(self, path: str) -> bool:
+        weight = self.modules[path].weight
+        return sum(getattr(module, "weight", None) is weight for module in self.modules.values()) > 1

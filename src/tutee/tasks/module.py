@@ -3,8 +3,7 @@
 import inspect
 import json
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +12,18 @@ import torch
 from safetensors.torch import load_model, save_file
 from torch import Tensor, nn
 
+from tutee.data.images import Images
 from tutee.data.inputs import Inputs
 from tutee.errors import TuteeError, cause
 from tutee.models import hub
 from tutee.models.fingerprint import fingerprint
+from tutee.models.pixels import Look, scaled_to
 from tutee.models.predictor import as_logits
-from tutee.tasks.classifier import Classifier
+from tutee.tasks.network import Network
+from tutee.tasks.slices import Slices
 
 FORMAT = 1
-VALUES_PER_PASS, COLLATED_ROWS = 1 << 19, 64
+COLLATED_ROWS = 64
 
 # A Sequential of these is saved as data, and so loads again without the user's code.
 STANDARD_LAYERS = {
@@ -34,34 +36,7 @@ STANDARD_LAYERS = {
 }
 
 
-@dataclass(frozen=True)
-class Slices:
-    """Batches of rows that need no grouping."""
-
-    take: Callable[[np.ndarray], Any]
-    rows_per_pass: int
-
-    def batches(self, rows: np.ndarray, max_rows: int | None, training: bool) -> Iterator[tuple[np.ndarray, Any]]:
-        size = max_rows or (len(rows) if training else self.rows_per_pass)
-        # Passes of like size, so that none is a single row, which BatchNorm cannot train on.
-        for positions in np.array_split(np.arange(len(rows)), -(-len(rows) // size)):
-            yield positions, self.take(rows[positions])
-
-    @classmethod
-    def of(cls, tensors: Tensor | dict[str, Tensor], device: torch.device) -> "Slices":
-        def take(rows: np.ndarray) -> Any:
-            index = torch.from_numpy(rows)
-            if isinstance(tensors, Tensor):
-                return tensors.index_select(0, index).to(device)
-            return {name: tensor.index_select(0, index).to(device) for name, tensor in tensors.items()}
-
-        values = sum(tensor[0].numel() for tensor in ([tensors] if isinstance(tensors, Tensor) else tensors.values()))
-        # A whole number is likely to be a token, which a model widens to a vector.
-        dense = isinstance(tensors, Tensor) and tensors.is_floating_point()
-        return cls(take, int(np.clip(VALUES_PER_PASS // (values if dense else 64 * values), 16, 4096)))
-
-
-class ModuleClassifier(Classifier):
+class ModuleClassifier(Network):
     def __init__(
         self,
         model: nn.Module,
@@ -74,17 +49,34 @@ class ModuleClassifier(Classifier):
         self.collate, self.read_logits = collate, read_logits
         self.factory: str | None = None
         self.feature_columns: list[str] | None = None
+        self.image_size: tuple[int, int] | None = None
+
+    def _look(self) -> Look:
+        """A timm model states its size and normalisation. Any other reads values from 0 to 1."""
+        first = next((module for module in self.model.modules() if isinstance(module, nn.Conv2d)), None)
+        channels = 1 if first and first.in_channels == 1 else 3
+        if getattr(self.model, "pretrained_cfg", None):
+            from timm import data
+
+            own = data.resolve_model_data_config(self.model)
+            own["input_size"] = (channels, *(self.image_size or own["input_size"][1:]))
+            own |= {name: own[name][:channels] for name in ("mean", "std")}
+            return Look(data.create_transform(**own), channels)
+        if self.image_size is None:
+            raise TuteeError(f"The images differ in size, and {self.name} states none. Give --image-size or --collate.")
+        return Look(scaled_to(self.image_size), channels)
 
     def encode(self, inputs: Inputs) -> Slices:
         collate, device = self.collate, self.device
+        if collate is None and isinstance(inputs, Images):
+            return Slices.of_images(inputs, self._look(), device)
         if collate is None:
             return Slices.of(inputs.tensors(), device)
         from accelerate.utils import send_to_device
 
-        items = inputs.rows()
-        return Slices(lambda rows: send_to_device(collate([items[row] for row in rows]), device), COLLATED_ROWS)
+        return Slices(lambda rows: send_to_device(collate(inputs.take(rows).rows()), device), COLLATED_ROWS)
 
-    def forward(self, batch: Any) -> Tensor:
+    def run(self, batch: Any) -> Tensor:
         try:
             if isinstance(batch, Mapping):
                 output = self.model(**batch)
@@ -121,7 +113,8 @@ class ModuleClassifier(Classifier):
         return lambda: self(batch).cpu()
 
     def fingerprint(self) -> str:
-        return fingerprint(self.model, self.collate, self.read_logits, self.output, self.multi_label)
+        sight = [self.image_size] * self.reads_images
+        return fingerprint(self.model, self.collate, self.read_logits, self.output, self.multi_label, *sight)
 
     def columns(self) -> tuple[list[Any] | None, dict[Any, bool]]:
         return self.feature_columns, {}
@@ -131,6 +124,7 @@ class ModuleClassifier(Classifier):
             "classes": self.classes,
             "multi_label": self.multi_label,
             "feature_columns": self.feature_columns,
+            "image_size": self.image_size,
             "factory": self.factory,
             "layers": _describe(self.model),
         }
@@ -166,6 +160,7 @@ class ModuleClassifier(Classifier):
         classifier = cls(model, folder.absolute().name, **settings)
         classifier.classes, classifier.multi_label = config["classes"], config["multi_label"]
         classifier.feature_columns = config["feature_columns"]
+        classifier.image_size = config.get("image_size") and tuple(config["image_size"])
         return classifier
 
     def usage(self) -> str:

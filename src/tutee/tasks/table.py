@@ -14,7 +14,8 @@ from torch import Tensor
 from tutee.data.inputs import Inputs, Table
 from tutee.errors import TuteeError, listed
 from tutee.students import mlp
-from tutee.tasks.module import ModuleClassifier, Slices
+from tutee.tasks.module import ModuleClassifier
+from tutee.tasks.slices import Slices
 
 MAX_CATEGORIES, MAX_BINS, MAX_RAMPS = 255, 16, 512
 WIDTHS = (128, 64, 32, 16)
@@ -34,7 +35,7 @@ class MLPClassifier(ModuleClassifier):
 
     def single_call(self, row: Inputs) -> Callable[[], Any]:
         if isinstance(row, Table):
-            return lambda: self.model.predict_proba(row.frame)
+            return lambda: self(self.model.prepare(row.frame).to(self.device)).softmax(-1).cpu()
         return super().single_call(row)
 
     def columns(self) -> tuple[list[Any] | None, dict[Any, bool]]:

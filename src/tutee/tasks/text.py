@@ -1,107 +1,55 @@
-"""transformers classifiers of single texts and pairs."""
+"""transformers models of single texts and pairs: classifiers, and regressors such as rerankers."""
 
-import copy
 import json
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tutee.data.batching import group_by_length, pack
 from tutee.data.inputs import Inputs, Texts
 from tutee.errors import TuteeError
 from tutee.models import hub
 from tutee.models.fingerprint import fingerprint
 from tutee.models.packed import FAMILIES, Packed, packed_logits
-from tutee.tasks.classifier import Classifier
+from tutee.tasks.network import Encoded, Numbers, Pretrained
+from tutee.tasks.tokens import Tokens
 
-# Tokens in a forward pass. On CPU the activations of 4,096 still fit its caches; a GPU wants to be kept busy.
-CPU_TOKENS, GPU_TOKENS = 4096, 32768
 TOKENIZER_ROWS = 8192
+PROBES = np.array([["a b", "c"], ["The", "of it"], ["one two three four five six", "seven eight"]] * 3, object)
 
 
-@dataclass(frozen=True)
-class Tokens:
-    """All rows' token ids and type ids, end to end."""
-
-    ids: np.ndarray
-    types: np.ndarray | None
-    lengths: np.ndarray
-    packed: bool
-    pad_id: int
-    pad_left: bool
-    device: torch.device
-
-    @cached_property
-    def offsets(self) -> np.ndarray:
-        return self.lengths.cumsum() - self.lengths
-
-    def batches(self, rows: np.ndarray, max_rows: int | None, training: bool) -> Iterator[tuple[np.ndarray, Any]]:
-        tokens = CPU_TOKENS if self.device.type == "cpu" else GPU_TOKENS
-        # Another pass costs about as much as this much padding.
-        padding = 0 if self.packed else tokens // 16
-        for positions in group_by_length(self.lengths[rows], tokens, max_rows or len(rows), padding):
-            yield positions, self.batch(rows[positions], self.packed)
-
-    def batch(self, rows: np.ndarray, packed: bool) -> Packed | dict[str, Tensor]:
-        lengths = self.lengths[rows]
-        if packed:
-            lines, width, starts, places = pack(lengths)
-        else:
-            lines, width, places = len(rows), int(lengths.max()), np.zeros_like(lengths)
-            starts = np.arange(lines) * width + self.pad_left * (width - lengths)
-        within = np.arange(lengths.sum()) - (lengths.cumsum() - lengths).repeat(lengths)
-        source, target = self.offsets[rows].repeat(lengths) + within, starts.repeat(lengths) + within
-        grid = np.array([[self.pad_id], [0], [0], [-1]]).repeat(lines * width, 1)
-        grid[0, target], grid[2, target], grid[3, target] = self.ids[source], within, places.repeat(lengths)
-        if self.types is not None:
-            grid[1, target] = self.types[source]
-        ids, types, positions, owners = torch.from_numpy(grid).to(self.device).view(4, lines, width)
-        if packed:
-            return Packed(ids, types, positions, owners, torch.from_numpy(starts).to(self.device))
-        batch = {"input_ids": ids, "attention_mask": (owners >= 0).long()}
-        return batch if self.types is None else {**batch, "token_type_ids": types}
-
-
-class TextClassifier(Classifier):
-    sealed = True
-
+class TextNetwork(Pretrained):
     def __init__(self, model: Any, tokenizer: Any, name: str, device: torch.device, max_length: int | None) -> None:
         super().__init__(model, name, device)
         self.tokenizer = tokenizer
-        self.classes = hub.class_names(model)
-        self.multi_label = model.config.problem_type == hub.MULTI_LABEL
         self.token_limit = hub.token_limit(model, tokenizer)
         self.max_length = min(max_length or self.token_limit, self.token_limit)
-        self.dropout = False
         if len(tokenizer) > model.get_input_embeddings().num_embeddings:
             raise TuteeError(f"{name} has fewer embeddings than its tokenizer has tokens. Give it its own tokenizer.")
 
-    def with_model(self, model: Any, name: str) -> "TextClassifier":
-        other = TextClassifier(model, copy.deepcopy(self.tokenizer), name, self.device, self.max_length)
-        other.classes, other.multi_label = self.classes, self.multi_label
-        return other
+    @property
+    def pad_id(self) -> int:
+        own = getattr(self.model.config, "pad_token_id", None)
+        return (self.tokenizer.pad_token_id or 0) if own is None else own
 
-    def train(self, mode: bool = True) -> Self:
-        # Training mode means only dropout to a transformer, and on CPU its masks cost a third of a step.
-        return super().train(mode and self.dropout)
+    def probes(self) -> Inputs:
+        return Texts(PROBES)
 
     @cached_property
     def packs(self) -> bool:
-        """Whether the packed path knows this model and is seen to give its logits."""
+        """Whether the packed path knows this model and is seen to give its outputs."""
         if self.model.config.model_type not in FAMILIES:
             return False
-        sample = np.array([["a b", "c"], ["the", "of it"], ["one two three four five six", "seven eight"]] * 3, object)
-        tokens, rows = self._tokens(Texts(sample), False), np.arange(len(sample))
+        sample = self.probes()
         with torch.no_grad():
             try:
-                fast, plain = (self.eval()(tokens.batch(rows, packed)) for packed in (True, False))
+                batches = (self._tokens(sample, packed).take(np.arange(len(sample))) for packed in (True, False))
+                fast, plain = map(self.eval(), batches)
             except (AttributeError, TypeError, RuntimeError, IndexError):  # built otherwise than its family
                 return False
         spread = (plain - plain.mean(0)).abs().max()
@@ -110,7 +58,7 @@ class TextClassifier(Classifier):
     def _tokenize(self, texts: np.ndarray, max_length: int, **options: Any) -> Any:
         return self.tokenizer(*texts.T.tolist(), truncation=True, max_length=max_length, **options)
 
-    def _tokens(self, inputs: Inputs, packed: bool) -> Tokens:
+    def _tokens(self, inputs: Inputs, packed: bool) -> Encoded:
         assert isinstance(inputs, Texts)
         ids, types = [], []
         lengths: list[int] = []
@@ -129,13 +77,13 @@ class TextClassifier(Classifier):
             np.concatenate(types) if types else None,
             np.array(lengths),
             packed,
-            self.model.config.pad_token_id,
+            self.pad_id,
             getattr(self.model.config, "summary_type", None) == "last",
             self.device,
         )
 
-    def encode(self, inputs: Inputs) -> Tokens:
-        return self._tokens(inputs, self.packs)
+    def encode(self, inputs: Inputs) -> Encoded:
+        return self._tokens(inputs, not self.plain and self.packs)
 
     def truncated(self, inputs: Inputs) -> np.ndarray:
         assert isinstance(inputs, Texts)
@@ -149,15 +97,21 @@ class TextClassifier(Classifier):
             over[rows] = [len(ids) > self.max_length for ids in longer]
         return over
 
-    def forward(self, batch: Packed | dict[str, Tensor]) -> Tensor:
-        return packed_logits(self.model, batch) if isinstance(batch, Packed) else self.model(**batch).logits
+    def example(self) -> dict[str, Tensor]:
+        """The tokenizer's own batch of a few rows."""
+        return dict(self._tokenize(PROBES[:3, :1], self.max_length, padding=True, return_tensors="pt"))
+
+    def run(self, tensors: dict[str, Tensor]) -> Tensor:
+        return self.model(**tensors).logits
+
+    def forward(self, batch: Any) -> Tensor:
+        return packed_logits(self.model, batch) if isinstance(batch, Packed) else self.run(batch)
 
     def single_call(self, row: Inputs) -> Callable[[], Any]:
         assert isinstance(row, Texts)
 
         def call() -> Tensor:
-            batch = self._tokenize(row.values, self.max_length, return_tensors="pt")
-            return self.model(**batch.to(self.device)).logits.cpu()
+            return self.run(self._tokenize(row.values, self.max_length, return_tensors="pt").to(self.device)).cpu()
 
         self.eval()
         return call
@@ -177,9 +131,26 @@ class TextClassifier(Classifier):
             self.model.save_pretrained(folder)
             self.tokenizer.save_pretrained(folder)
 
+
+class TextClassifier(TextNetwork):
+    def __init__(self, model: Any, tokenizer: Any, name: str, device: torch.device, max_length: int | None) -> None:
+        super().__init__(model, tokenizer, name, device, max_length)
+        self.classes = hub.class_names(model)
+        self.multi_label = model.config.problem_type == hub.MULTI_LABEL
+
     def usage(self) -> str:
         return (
             "from transformers import pipeline\n\n"
             'classify = pipeline("text-classification", folder)\n'
             f'print(classify("Some text.", truncation=True{", top_k=None" if self.multi_label else ""}))'
+        )
+
+
+class TextRegressor(TextNetwork, Numbers):
+    def usage(self) -> str:
+        return (
+            "from transformers import AutoModelForSequenceClassification, AutoTokenizer\n\n"
+            "tokenizer = AutoTokenizer.from_pretrained(folder)\n"
+            'batch = tokenizer("A query", "A passage.", truncation=True, return_tensors="pt")\n'
+            "print(AutoModelForSequenceClassification.from_pretrained(folder)(**batch).logits)"
         )

@@ -11,12 +11,10 @@ from tutee import progress
 from tutee.data.inputs import Inputs
 from tutee.data.labels import class_order
 from tutee.errors import TuteeError
-from tutee.metrics import probabilities
 from tutee.models.predictor import Chunk, Predictor
 from tutee.teachers.cache import Cache
 
 SAMPLE_ROWS, SPOT_CHECK_ROWS = 48, 16
-BF16_TOLERANCE = 0.05
 SAVE_SECONDS, PAID_SAVE_SECONDS = 5.0, 0.1
 
 
@@ -34,16 +32,13 @@ class CachedTeacher:
             raise TuteeError(f"The cache {root} cannot be written ({error.strerror}). See --cache-dir.") from None
 
     def _precision(self, root: Path, inputs: Inputs, keys: np.ndarray) -> str:
-        """bf16 if it is faster here and no probability on a sample moves far."""
+        """bf16 if it is faster here and no output on a sample moves far."""
         if not self.model.gains_from_bf16():
             return "fp32"
         halved = Cache.of(root, self.fingerprint, "bf16")
         if not halved.info.get("agrees_with_fp32"):
             sample = inputs.take(np.argsort(keys)[:SAMPLE_ROWS])
-            exact, rounded = (
-                probabilities(self.model.logits(sample, p), self.model.multi_label) for p in ("fp32", "bf16")
-            )
-            if np.abs(exact - rounded).max() > BF16_TOLERANCE:
+            if not self.model.survives_rounding(*(self.model.logits(sample, p) for p in ("fp32", "bf16"))):
                 return "fp32"
             halved.note(agrees_with_fp32=True)
         return "bf16"
@@ -62,11 +57,14 @@ class CachedTeacher:
                 self.cache.clear()
 
     def logits(self, inputs: Inputs, keys: np.ndarray) -> np.ndarray:
-        missing = np.flatnonzero(~self.cache.get(keys)[0])
+        wanted, owners = inputs.answer_keys(keys)
+        missing = np.unique(owners[~self.cache.get(wanted)[0]])
         missing = missing[np.sort(np.unique(keys[missing], return_index=True)[1])]
         if len(missing):
-            self._compute(inputs.take(missing), keys[missing])
-        found, logits = self.cache.get(keys)
+            asked = inputs.take(missing)
+            self._compute(asked, asked.answer_keys(keys[missing])[0])
+            self.computed += len(missing)
+        found, logits = self.cache.get(wanted)
         if not found.all():
             raise TuteeError(f"The cache {self.cache.folder} was cleared while in use. Run the command again.")
         return logits
@@ -92,7 +90,6 @@ class CachedTeacher:
                             "If it has changed, change its --teacher-id."
                         )
                     unsaved.append((positions, logits))
-                    self.computed += len(positions)
                     advance(len(positions))
                     if time.monotonic() - saved_at > (PAID_SAVE_SECONDS if self.model.paid else SAVE_SECONDS):
                         save()

@@ -7,15 +7,16 @@ import numpy as np
 
 from tutee.engine.fit import Judgement
 from tutee.metrics import predictions, within_noise
-from tutee.tasks.classifier import Classifier
+from tutee.tasks.network import Network
 from tutee.workflows.defaults import MIN_SMALL_STEPS, is_small
-from tutee.workflows.lesson import Lesson, Trained
+from tutee.workflows.lesson import Lesson
+from tutee.workflows.teaching import Teaching, Trained
 
 VALIDATIONS, PATIENCE = 10, 4
 MAX_EPOCHS, MIN_STEPS = 60, 300
 
 
-def labelled_steps(lesson: Lesson) -> int:
+def labelled_steps(lesson: Teaching) -> int:
     """The length of a training on the labelled rows alone: the student's, unless that is far more than they need."""
     options, rows = lesson.options, lesson.with_labels(lesson.split.train)
     assert options.steps and options.batch_size
@@ -25,7 +26,7 @@ def labelled_steps(lesson: Lesson) -> int:
     return min(options.steps, max(enough, MIN_SMALL_STEPS if is_small(lesson.student) else MIN_STEPS))
 
 
-def train_control(lesson: Lesson, checkpoints: Path | None = None) -> Trained:
+def train_control(lesson: Teaching, checkpoints: Path | None = None) -> Trained:
     """With `validation_share=0` the recipe is followed to the letter. Else its rate and its end are chosen."""
     options, rows, small = lesson.options, lesson.with_labels(lesson.split.train), is_small(lesson.student)
     assert options.steps and options.learning_rate
@@ -55,7 +56,7 @@ def train_control(lesson: Lesson, checkpoints: Path | None = None) -> Trained:
             for number, rate in enumerate(rates)
         )
         return max(tries, key=lambda trained: max((v["score"], -v["loss"]) for v in trained.history.validations))
-    rate, stop_at = _cross_validate(lesson, rows, steps, rates)
+    rate, stop_at = _cross_validate(lesson, rows, steps, rates) if isinstance(lesson, Lesson) else (rates[0], steps)
     return lesson.train(
         rows, 0, steps=steps, learning_rate=rate, stop_at=stop_at, label="Control", checkpoint=checkpoint(0)
     )
@@ -82,7 +83,7 @@ def _held_out_hits(
     """For each validated step, how right each held-out row is."""
     hits = []
 
-    def record(model: Classifier) -> Judgement:
+    def record(model: Network) -> Judgement:
         right = (
             predictions(lesson.logits(model, held, lesson.options.precision), lesson.multi_label) == lesson.labels[held]
         )

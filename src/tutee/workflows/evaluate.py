@@ -7,12 +7,12 @@ import numpy as np
 
 from tutee import progress
 from tutee.metrics import predictions
-from tutee.options import EvaluateOptions
+from tutee.options import ENCODERS, LANGUAGE_MODELS, EvaluateOptions
 from tutee.report import Report
-from tutee.workflows.language import use
-from tutee.workflows.language.scene import language_kind
+from tutee.workflows.encoders import use as encoders
+from tutee.workflows.language import use as language
 from tutee.workflows.measure import Pair, check_metric, choose_metric, disputed_labels, measure, reference
-from tutee.workflows.opening import Named
+from tutee.workflows.opening import Named, task_of
 from tutee.workflows.output import Output
 from tutee.workflows.predict import its_run, model_logits, open_scene
 from tutee.workflows.scene import teachers_of
@@ -26,11 +26,14 @@ def evaluate(model: Any, data: Any = None, teacher: Any = None, **given: Any) ->
         if output:
             output.refuse_foreign(list(Report.FILES))
         named, teachers = Named.of(options.model, "model"), teachers_of(options.teacher, "teacher")
-        if kind := language_kind([named], options.task):
-            their_kind = language_kind(teachers, None) or kind
-            report = use.evaluate(
-                options, their_kind, named, next(iter(teachers), None), its_run(model, named)[1], began
-            )
+        recipe = its_run(model, named)[1]
+        task = task_of([named], options.task)
+        if task in (*LANGUAGE_MODELS, *ENCODERS):
+            task_of(teachers, task)
+            theirs = task_of(teachers, None)
+            task = theirs if theirs in LANGUAGE_MODELS and task in LANGUAGE_MODELS else task
+            use = language if task in LANGUAGE_MODELS else encoders
+            report = use.evaluate(options, task, named, next(iter(teachers), None), recipe, began)
         else:
             report = _evaluate_classifier(options, named, teachers, began)
         if output:

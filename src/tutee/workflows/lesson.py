@@ -1,112 +1,53 @@
-"""All that the trainings of one run share. The student, the control, the trials and the study are calls of `train`."""
+"""A classifier's lesson: the rows' labels and the teacher's logits, and how a model is judged on them."""
 
-import copy
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import partial
-from pathlib import Path
-from typing import Any, NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from tutee.data.batching import Sampler
 from tutee.data.labels import labelled
-from tutee.data.splits import Split, Splitter
-from tutee.engine.fit import History, Judgement, Validation, fit
-from tutee.engine.optimizers import Recipe
+from tutee.data.splits import Splitter
+from tutee.engine.fit import Judgement
 from tutee.metrics import Metric, predictions
-from tutee.models import specs
-from tutee.models.predictor import gather
-from tutee.objectives.soft_targets import SoftTargets, Targets
-from tutee.options import LOSSES, TrainOptions
-from tutee.tasks.classifier import Classifier, Encoded
+from tutee.objectives.soft_targets import Targets
+from tutee.tasks.network import Network
+from tutee.workflows.teaching import Judge, Teaching
 
 WATCHED_LABELS = 500
 
 
-class Trained(NamedTuple):
-    model: Classifier
-    history: History
+@dataclass(frozen=True, kw_only=True)
+class Lesson(Teaching):
+    """Its arrays cover the scene's rows and then the mixtures. The teacher's logits go on with the images' views."""
 
-
-@dataclass(frozen=True)
-class Lesson:
-    """Its arrays cover the scene's rows and then the mixtures."""
-
-    options: TrainOptions
-    student: Classifier
-    encoded: Encoded
     teacher_logits: np.ndarray
     labels: np.ndarray
     row_weights: np.ndarray
     splitter: Splitter
-    split: Split
     metric: Metric
 
     @property
     def multi_label(self) -> bool:
         return self.labels.ndim > 1
 
-    @property
-    def loss(self) -> Any:
-        return self.options.loss if self.options.loss in LOSSES else specs.function(self.options.loss, "loss")
-
-    def with_labels(self, rows: np.ndarray) -> np.ndarray:
-        return rows[labelled(self.labels[rows])]
+    def has_label(self, rows: np.ndarray) -> np.ndarray:
+        return labelled(self.labels[rows])
 
     @property
     def transfer_rows(self) -> np.ndarray:
         """The training rows and the mixtures."""
         return np.concatenate([self.split.train, np.arange(-(self.options.mixtures or 0), 0) + len(self.labels)])
 
-    def changed(self, **options: Any) -> "Lesson":
-        return replace(self, options=self.options.replace(**options))
-
     def targets(self, teacher_weight: float) -> Targets:
         assert self.options.temperature
         logits, labels, weights = map(torch.from_numpy, (self.teacher_logits, self.labels, self.row_weights))
         return Targets(logits, labels, weights, self.options.temperature, self.loss, teacher_weight)
 
-    def logits(self, model: Classifier, rows: np.ndarray, precision: str = "fp32") -> np.ndarray:
-        return gather(model.encoded_chunks(self.encoded, rows, precision))
+    def clearly_better(self, first: Network, second: Network, rows: np.ndarray) -> bool:
+        answers = [predictions(self.logits(model, rows), self.multi_label) for model in (first, second)]
+        return bool(self.metric.difference(self.labels[rows], *answers)["interval"][0] > 0)
 
-    def train(
-        self,
-        rows: np.ndarray,
-        teacher_weight: float,
-        *,
-        judge: Callable[[Classifier], Judgement] | None = None,
-        validations: int | None = None,
-        patience: int | None = None,
-        stop_at: int | None = None,
-        checkpoint: Path | None = None,
-        label: str = "Training",
-        **changes: Any,
-    ) -> Trained:
-        """A copy of the student, trained on `rows`. `changes` are to the recipe."""
-        options = self.options.replace(**changes)
-        assert options.batch_size and options.steps
-        has_label = labelled(self.labels[rows]) & (teacher_weight < 1)
-        sampler = Sampler(rows[has_label], rows[~has_label & (teacher_weight > 0)], options.batch_size, options.seed)
-        model = copy.deepcopy(self.student)
-        batches = partial(self.encoded.batches, max_rows=options.micro_batch_size, training=True)
-        # A validation row costs under a third of a training row, so this spends about 2% on validation.
-        affordable = options.steps * options.batch_size // (15 * max(1, len(self.split.validation)))
-        times = validations or int(np.clip(affordable, 3, 20))
-        history = fit(
-            SoftTargets(model, batches, sampler, self.targets(teacher_weight)),
-            Recipe.of(options),
-            model.arithmetic(options.precision),
-            validation=Validation(partial(judge, model), times, patience) if judge else None,
-            stop_at=stop_at,
-            checkpoint_path=checkpoint,
-            checkpoint_seconds=60 if options.checkpoint_seconds is None else options.checkpoint_seconds,
-            label=label,
-        )
-        return Trained(model, history)
-
-    def judge(self, teacher_weight: float) -> Callable[[Classifier], Judgement] | None:
+    def judge(self, teacher_weight: float) -> Judge | None:
         """How checkpoints are ranked: by the metric on validation rows, then by the loss.
 
         Without any labels the teacher's answers stand in. With too few to hold any out there is only the loss,
@@ -125,7 +66,7 @@ class Lesson:
             return None
         targets = self.targets(teacher_weight)
 
-        def judgement(model: Classifier) -> Judgement:
+        def judgement(model: Network) -> Judgement:
             logits = self.logits(model, rows, self.options.precision)
             score = self.metric(truth, predictions(logits[scored], self.multi_label)) if scored.any() else None
             return Judgement(score, targets.mean_loss(logits, rows))

@@ -2,7 +2,9 @@
 
 import copy
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +14,28 @@ from torch import nn
 
 from tutee import files
 from tutee.errors import TuteeError, cause, flag
-from tutee.models import hub, specs
+from tutee.models import hub, kinds, sentences, specs, vision
 from tutee.models.predictor import Predictor
-from tutee.options import RunOptions
+from tutee.options import CLASSIFIERS, IMAGE, IMAGE_VECTORS, REGRESSION, TAGGING, TEXT, TEXT_VECTORS, RunOptions
 from tutee.students.mlp import MLP
-from tutee.tasks.classifier import Classifier
+from tutee.tasks.embedding import TextEmbedder
+from tutee.tasks.image import ImageClassifier, ImageEmbedder
 from tutee.tasks.module import FORMAT, ModuleClassifier
+from tutee.tasks.network import Network
 from tutee.tasks.table import MLPClassifier
-from tutee.tasks.text import TextClassifier
+from tutee.tasks.tagging import Tagger
+from tutee.tasks.text import TextClassifier, TextRegressor
 from tutee.teachers.estimator import EstimatorTeacher, is_estimator
 from tutee.teachers.function import FunctionTeacher
+
+NETWORKS: dict[str, Any] = {
+    TEXT: TextClassifier,
+    IMAGE: ImageClassifier,
+    TAGGING: Tagger,
+    REGRESSION: TextRegressor,
+    TEXT_VECTORS: TextEmbedder,
+    IMAGE_VECTORS: ImageEmbedder,
+}
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -42,7 +56,7 @@ class Named:
 
     @classmethod
     def of(cls, given: Any, option: str) -> "Named":
-        if isinstance(trained := getattr(given, "classifier", None), Classifier):  # the result of a run
+        if isinstance(trained := getattr(given, "network", None), Network):  # the result of a run
             return cls(option, trained.name, trained)
         if hasattr(given, "recipe") and hasattr(given, "student"):  # that of a run of language models
             model = given.student
@@ -64,28 +78,57 @@ class Named:
     def is_transformers(self) -> bool:
         return (isinstance(self.found, str) and not self.saved) or hub.is_transformers(self.found)
 
+    @cached_property
+    def task(self) -> str | None:
+        """As far as the model itself tells."""
+        if isinstance(self.found, Network):
+            return next((task for task, kind in NETWORKS.items() if isinstance(self.found, kind)), None)
+        return None if self.saved else kinds.kind_of(self.found)
+
     @property
     def needs_text(self) -> bool:
         """A bare transformers model can also take rows that are tokenized already."""
         return isinstance(self.found, TextClassifier) or (
-            self.is_transformers and not isinstance(self.found, nn.Module)
+            self.is_transformers and not isinstance(self.found, nn.Module) and self.task not in (IMAGE, IMAGE_VECTORS)
         )
 
-    def open(self, options: RunOptions, device: torch.device, text: bool, spare_tokenizer: Any = None) -> Predictor:
-        """The user's torch objects are copied, so they stay as they were."""
-        found = self.found
-        if isinstance(found, Classifier):
+    def pretrained(self, task: str, options: RunOptions, device: torch.device, teacher: Any = None) -> Any:
+        """A transformers model for the task. A student that has no tokenizer or processor takes its `teacher`'s."""
+        found, trained, trust = self.found, self.option != "student", options.trust_remote_code
+        if isinstance(found, NETWORKS[task]):
             return copy.deepcopy(found)
-        if self.is_transformers and text:
-            model, tokenizer = hub.load(
-                found,
-                trained=self.option != "student",
-                trust_remote_code=options.trust_remote_code,
-                spare_tokenizer=spare_tokenizer,
-            )
-            if model.config.num_labels == 1 and self.option != "student":
-                raise TuteeError(f"{self.name} has one output, so it is a regressor or a ranker, not a classifier.")
-            return TextClassifier(model, tokenizer, self.name, device, options.max_length)
+        images = (IMAGE, IMAGE_VECTORS)
+        if self.task and (self.task in images) != (task in images):
+            raise TuteeError(f"{self.name} reads {'text, not images' if task in images else 'images, not text'}.")
+        if not self.is_transformers and self.task != TEXT_VECTORS:
+            raise TuteeError(f"For {task}, {flag(self.option)} must be a transformers model, its name or its folder.")
+        if task in images:
+            spare = getattr(teacher, "processor", None)
+            loaded = vision.load(found, head=task == IMAGE, trained=trained, trust=trust, spare_processor=spare)
+            network = NETWORKS[task](*loaded, self.name, device)
+            if isinstance(network, ImageEmbedder) and isinstance(found, str):
+                network.load_projection(Path(found))
+            return network
+        spare = getattr(teacher, "tokenizer", None)
+        if task == TEXT_VECTORS:
+            return TextEmbedder(sentences.load(found, trust, spare), self.name, device, options.max_length)
+        if kinds.is_a(found, "SentenceTransformer"):
+            found = found[0].auto_model, found.tokenizer
+        head = "Token" if task == TAGGING else "Sequence"
+        model, tokenizer = hub.load(found, trained=trained, trust_remote_code=trust, spare_tokenizer=spare, head=head)
+        if trained and task == TEXT and model.config.num_labels == 1:
+            raise TuteeError(f"{self.name} has one output, so it is a regressor or a ranker, not a classifier.")
+        return NETWORKS[task](model, tokenizer, self.name, device, options.max_length)
+
+    def open(self, options: RunOptions, device: torch.device, task: str | None, teacher: Any = None) -> Predictor:
+        """A classifier. The user's torch objects are copied, so they stay as they were."""
+        found = self.found
+        if isinstance(found, Network):
+            return copy.deepcopy(found)
+        if self.is_transformers and task in (TEXT, IMAGE):
+            return self.pretrained(task, options, device, teacher)
+        if self.is_transformers and not isinstance(found, nn.Module):
+            raise TuteeError(f"{self.name} reads images. Give a folder of them.")
         if isinstance(found, MLP):
             return MLPClassifier(copy.deepcopy(found), self.name, device)
         if isinstance(found, nn.Module) or self.saved:
@@ -116,6 +159,14 @@ class Named:
                 raise TuteeError("A plain module returns logits or probabilities. Wrap it in a function for labels.")
             classifier.output = options.teacher_output
         return classifier
+
+
+def task_of(models: Sequence[Named], task: str | None) -> str | None:
+    """The task as given, or as the first model tells it."""
+    task = task or next((model.task for model in models[:1]), None)
+    if task not in (None, *CLASSIFIERS) and len(models) > 1:
+        raise TuteeError("An ensemble can be made of classifiers only. Give one model as --teacher.")
+    return task
 
 
 def open_saved(folder: Path, config: dict[str, Any], factory: Any, **settings: Any) -> ModuleClassifier:

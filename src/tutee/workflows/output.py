@@ -83,26 +83,31 @@ class Output:
         self.work.mkdir()
         files.write_text(self.work / "run.json", json.dumps({"format": FORMAT, **state}))
 
-    def _is_ours(self, path: Path) -> bool:
-        known = self._manifest.get("files", {}).get(path.name)
-        return bool(known) and path.is_file() and not path.is_symlink() and _digest(path) in known
+    def _is_ours(self, name: str) -> bool:
+        known, path = self._manifest.get("files", {}).get(name), self.folder / name
+        inside = path.resolve() == self.folder.resolve() / name  # so neither it nor its folder is a link
+        return bool(known) and inside and path.is_file() and _digest(path) in known
 
     def refuse_foreign(self, names: list[str]) -> None:
-        paths = [self.folder / name for name in sorted(names)]
-        if foreign := [p.name for p in paths if (p.exists() or p.is_symlink()) and not self._is_ours(p)]:
+        def taken(name: str) -> bool:
+            path = self.folder / name
+            blocked = path.parent != self.folder and (path.parent.is_symlink() or path.parent.is_file())
+            return blocked or ((path.exists() or path.is_symlink()) and not self._is_ours(name))
+
+        if foreign := sorted(filter(taken, names)):
             raise TuteeError(
                 f"Tutee would replace {listed(foreign)} in {self.folder}, which it did not write or which was edited. "
                 "Move that away, or choose another --out."
             )
 
     @contextmanager
-    def _staged(self, write: Callable[[Path], None]) -> Iterator[list[Path]]:
+    def _staged(self, write: Callable[[Path], None]) -> Iterator[dict[str, Path]]:
         stage = self.private / "stage"
         shutil.rmtree(stage, ignore_errors=True)
         try:
             stage.mkdir()
             write(stage)
-            yield sorted(stage.iterdir())
+            yield {path.relative_to(stage).as_posix(): path for path in sorted(stage.rglob("*")) if path.is_file()}
         except OSError as error:
             raise TuteeError(f"{self.folder} cannot be written: {error.strerror}.") from None
         finally:
@@ -111,21 +116,22 @@ class Output:
     def rehearse(self, write: Callable[[Path], None], others: list[str]) -> None:
         """Find out now, not after training, whether the files can be written and put in place."""
         with self._staged(write) as staged:
-            self.refuse_foreign([*others, *(path.name for path in staged)])
+            self.refuse_foreign([*others, *staged])
 
     def publish(self, write: Callable[[Path], None], finished: bool) -> None:
         """Make the folder hold what `write` makes, in place of what Tutee put there before."""
         with self._staged(write) as staged:
-            self.refuse_foreign([path.name for path in staged])
+            self.refuse_foreign(list(staged))
             old: dict[str, list[str]] = self._manifest.get("files", {})
-            new = {path.name: [_digest(path)] for path in staged}
+            new = {name: [_digest(path)] for name, path in staged.items()}
             # Both sets count as ours until the last file has moved, wherever a kill falls.
             self._record({name: old.get(name, []) + new.get(name, []) for name in old | new}, finished=False)
             for name in old.keys() - new.keys():
-                if Path(name).name == name and self._is_ours(self.folder / name):
+                if not Path(name).is_absolute() and self._is_ours(name):
                     (self.folder / name).unlink()
-            for path in staged:
-                with files.replacing(self.folder / path.name) as scratch:
+            for name, path in staged.items():
+                (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+                with files.replacing(self.folder / name) as scratch:
                     path.replace(scratch)
                     shutil.copymode(self.private / "files.json", scratch)  # safetensors hides its files from others
             self._record(new, finished)

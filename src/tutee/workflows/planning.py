@@ -28,7 +28,9 @@ from tutee.workflows.lesson import Lesson
 from tutee.workflows.measure import check_metric, choose_metric
 from tutee.workflows.opening import Named
 from tutee.workflows.scene import Scene, teachers_of
-from tutee.workflows.student import layers_to_keep, new_student, student_cases
+from tutee.workflows.shaping import cut_network
+from tutee.workflows.student import new_student, student_cases
+from tutee.workflows.teaching import feature_cases, tutor_of, with_views
 
 ROLES = ("data", "unlabelled", "validation_data", "eval_data")
 NEED_SEVERAL_CLASSES = {
@@ -38,7 +40,13 @@ NEED_SEVERAL_CLASSES = {
 }
 
 
-def check_own_loss(loss: Any, classes: int, multi_label: bool = False) -> None:
+def check_loss(loss: Any, classes: int, multi_label: bool = False) -> None:
+    if loss in LOSSES:
+        return
+    if isinstance(loss, str) and not specs.is_import(loss):
+        guess = nearest(loss, LOSSES)
+        hint = f"Did you mean {guess}?" if guess else f"Choose from {listed(LOSSES)}."
+        raise TuteeError(f"There is no loss {loss}. {hint}")
     student, teacher = torch.arange(14.0 * classes).sin().view(2, 7, -1)
     pair = [student.clone().requires_grad_(), teacher]
     pair = [yes_no_logits(logits) for logits in pair] if multi_label else pair
@@ -73,7 +81,8 @@ class Plan:
         check_metric(options.metric)
         student = open_student(options)
         self.scene = scene = Scene(options, teachers, student=student, data={r: getattr(options, r) for r in ROLES})
-        self.cases = scene.cases | student_cases(scene, student)
+        self.cases = scene.cases | student_cases(scene, student, options) | feature_cases(options)
+        self.cut = case.WITH_CUT in self.cases
         options.refuse_idle(self.cases)
         self.asked = self.options = options
         rows = scene.rows
@@ -90,24 +99,17 @@ class Plan:
             scene.note(f"Left out {left_out} whose duplicate or group is among the evaluation or validation rows.")
         self._class_weights = self._given_class_weights()
         self.teacher_seconds = 0.0
-        if case.WITH_CUT not in self.cases:
+        if not self.cut:
             self.student = new_student(scene, options, split.train)
 
     def check_losses(self, losses: Sequence[Any]) -> None:
         scene = self.scene
         for loss in losses:
-            if isinstance(loss, str) and loss not in LOSSES and not specs.is_import(loss):
-                guess = nearest(loss, LOSSES)
-                raise TuteeError(
-                    f"There is no loss {loss}. "
-                    + (f"Did you mean {guess}?" if guess else f"Choose from {listed(LOSSES)}.")
-                )
+            check_loss(loss, len(scene.classes), scene.multi_label)
             if loss in NEED_SEVERAL_CLASSES and scene.multi_label:
                 raise TuteeError(f"--loss {loss} does not suit multi-label data. Use forward-kl.")
             if loss in NEED_SEVERAL_CLASSES and len(scene.classes) == 2:
                 scene.note(f"With two classes {loss} loses some of its point: {NEED_SEVERAL_CLASSES[loss]}.")
-            if loss not in LOSSES:
-                check_own_loss(loss, len(scene.classes), scene.multi_label)
 
     def _given_class_weights(self) -> np.ndarray | None:
         given, classes = self.options.class_weight, self.scene.classes
@@ -131,7 +133,7 @@ class Plan:
             "another teacher": fingerprint(
                 [member.fingerprint or member.model.name for member in scene.teacher.members]
             ),
-            "another student": None if case.WITH_CUT in self.cases else self.student.fingerprint(),
+            "another student": None if self.cut else self.student.fingerprint(),
             "another loss or metric": fingerprint([function for function in functions if callable(function)]),
         }
 
@@ -139,10 +141,13 @@ class Plan:
         """Build the student and fill in every option but the teacher's weight. `earlier` are a resumed run's."""
         scene, train = self.scene, self.split.train
         options = scene.options = self.options.replace(**earlier)
-        if case.WITH_CUT in self.cases:
-            layers = layers_to_keep(scene, options)
-            options = options.replace(student_layers=layers, speedup=None, student_parameters=None)
-            self.student = new_student(scene, options, train)
+        if self.cut:
+            sample = scene.rows.inputs.take(train), scene.rows.keys[train]
+            cut, options = cut_network(scene.teachers[0], *sample, options, scene.note)
+            self.student = new_student(scene, options, train, cut)
+        tutor_of(scene.teachers[0], self.student, scene.rows.inputs.take(train[:8]), options, quiet=True)
+        if scene.task == case.IMAGE and not options.views and any(teacher.paid for teacher in scene.teachers):
+            options = options.replace(views=1)
         self.truncated = scene.count_truncated([self.student, *scene.teachers])
         count = options.mixtures
         if count is None:
@@ -180,9 +185,12 @@ class Plan:
             logits = np.concatenate([logits, scene.teacher.logits(mixed, mixed.keys())])
             labels = np.concatenate([labels, np.full((len(mixed), *labels.shape[1:]), NO_LABEL)])
             inputs = inputs.join([inputs, mixed])
+        others = scene.teacher.computed
+        logits = with_views(logits, inputs, split.train, options.views, scene.teacher.logits)
+        self.views_computed = scene.teacher.computed - others
         self.teacher_seconds = time.perf_counter() - began
         progress.say(f"The teacher answered {counted(self.rows_computed, 'new row')} in {self.teacher_seconds:.1f} s.")
-        answers = predictions(logits, scene.multi_label)
+        answers = predictions(logits[: len(labels)], scene.multi_label)
         known = split.train[labelled(labels[split.train])]
         metric = choose_metric(
             options.metric, labels[known] if len(known) else answers[split.train], len(scene.classes)
@@ -196,8 +204,18 @@ class Plan:
         passes = encoded.batches(split.train[: options.batch_size], options.micro_batch_size, training=True)
         if options.loss == "dist" and len(list(passes)) > 1:
             scene.note("Steps are split into several passes, and dist correlates classes within each pass.")
-        weights = self._row_weights(labels, answers)
-        return Lesson(self.options, self.student, encoded, logits, labels, weights, self.splitter, split, metric)
+        return Lesson(
+            options=self.options,
+            student=self.student,
+            encoded=encoded,
+            split=split,
+            tutor=tutor_of(scene.teachers[0], self.student, inputs, options),
+            teacher_logits=logits,
+            labels=labels,
+            row_weights=self._row_weights(labels, answers),
+            splitter=self.splitter,
+            metric=metric,
+        )
 
     def _row_weights(self, labels: np.ndarray, answers: np.ndarray) -> np.ndarray:
         """A row weighs as its class does: by its label, or else by the teacher's answer."""

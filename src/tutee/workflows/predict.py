@@ -13,15 +13,24 @@ from tutee import progress
 from tutee.data.labels import class_order
 from tutee.errors import TuteeError, counted
 from tutee.metrics import confidences, predictions
-from tutee.models import hub, loading
-from tutee.models.predictor import gather
-from tutee.options import EvaluateOptions, PredictOptions
+from tutee.models import loading
+from tutee.options import (
+    ENCODERS,
+    IMAGE,
+    LANGUAGE_MODELS,
+    TEXT,
+    EvaluateOptions,
+    ExportOptions,
+    PredictOptions,
+    RunOptions,
+)
 from tutee.workflows import run_file
-from tutee.workflows.language import use
-from tutee.workflows.language.scene import language_kind
+from tutee.workflows.encoders import use as encoders
+from tutee.workflows.language import use as language
 from tutee.workflows.measure import class_names
 from tutee.workflows.opening import Named, open_saved, read_json
 from tutee.workflows.scene import Scene, teachers_of
+from tutee.workflows.teaching import all_outputs
 
 
 def predict(model: Any, data: Any = None, **given: Any) -> list[dict[str, Any]]:
@@ -34,8 +43,9 @@ def predict(model: Any, data: Any = None, **given: Any) -> list[dict[str, Any]]:
         raise TuteeError("--threshold does nothing without --fallback. Leave it out.")
     with progress.silenced(options.quiet):
         named = Named.of(options.model, "model")
-        if kind := language_kind([named], None):
-            return use.predict(options, kind, named, its_run(options.model, named)[1])
+        if named.task in (*LANGUAGE_MODELS, *ENCODERS):
+            use = language if named.task in LANGUAGE_MODELS else encoders
+            return use.predict(options, named.task, named, its_run(options.model, named)[1])
         scene, threshold = open_scene(options, named, teachers_of(options.fallback, "fallback"), "unlabelled")
         threshold = threshold if options.threshold is None else options.threshold
         if scene.teachers and threshold is None:
@@ -50,6 +60,8 @@ def predict(model: Any, data: Any = None, **given: Any) -> list[dict[str, Any]]:
     classes = _typed(scene.classes)
     answers = zip(predictions(logits, scene.multi_label), confidences(logits, scene.multi_label).tolist(), strict=True)
     rows = [{"label": class_names(ids, classes), "confidence": confidence} for ids, confidence in answers]
+    if scene.task == IMAGE:
+        rows = [{"file": scene.rows.place(number), **row} for number, row in enumerate(rows)]
     if scene.teachers:
         return [{**row, "model": "teacher" if sent else "student"} for row, sent in zip(rows, unsure, strict=True)]
     return rows
@@ -68,9 +80,9 @@ def load(folder: str | os.PathLike[str], factory: Any = None) -> Any:
     named = Named.of(folder, "model")
     if named.saved:
         return open_saved(Path(named.found), named.saved, factory, device=torch.device("cpu")).model
-    if kind := language_kind([named], None):
-        return loading.load(named.found, kind, trust_remote_code=False)[0].eval()
-    return hub.load(named.found, trained=True, trust_remote_code=False)[0]
+    if named.task in LANGUAGE_MODELS:
+        return loading.load(named.found, named.task, trust_remote_code=False)[0].eval()
+    return named.pretrained(named.task or TEXT, RunOptions(data=None), torch.device("cpu")).whole()
 
 
 def its_run(given: Any, model: Named) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -81,7 +93,7 @@ def its_run(given: Any, model: Named) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def open_scene(
-    options: PredictOptions | EvaluateOptions, model: Named, teachers: list[Named], role: str
+    options: PredictOptions | EvaluateOptions | ExportOptions, model: Named, teachers: list[Named], role: str
 ) -> tuple[Scene, float | None]:
     """The scene around a trained classifier, and the hand-over threshold that its run chose."""
     report, recipe = its_run(options.model, model)
@@ -94,9 +106,5 @@ def open_scene(
 
 def model_logits(scene: Scene) -> np.ndarray:
     """The trained model's fp32 logits for all rows, in the order of the scene's classes."""
-    model, classes, chunks = scene.models[0], scene.classes, []
-    with progress.bar(f"Running {model.name}", len(scene.rows)) as advance:
-        for chunk in model.chunks(scene.rows.inputs):
-            chunks.append(chunk)
-            advance(len(chunk[0]))
-    return gather(chunks)[:, class_order(model.classes or classes, classes, model.name)]
+    model, classes = scene.models[0], scene.classes
+    return all_outputs(model, scene.rows.inputs)[:, class_order(model.classes or classes, classes, model.name)]

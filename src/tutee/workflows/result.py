@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tutee.report import Report
-from tutee.tasks.classifier import Classifier
+from tutee.tasks.network import Network
 
 
 @dataclass(frozen=True)
@@ -14,10 +14,10 @@ class Result:
     report: Report
     """The content of report.json."""
     tokenizer: Any = field(repr=False)
-    """The student's, if it reads text."""
+    """The student's, if it reads text, or its image processor."""
     recipe: dict[str, Any] = field(repr=False)
     """The content of run.yaml."""
-    classifier: Classifier | None = field(default=None, repr=False)
+    network: Network | None = field(default=None, repr=False)
 
     def _repr_html_(self) -> str:
         return self.report._repr_html_()

@@ -8,7 +8,10 @@ from tutee.options import TrainOptions
 from tutee.workflows import run_file
 from tutee.workflows.output import Output
 
-MEASURED = ("student_layers", "kept_layers", "teacher_cache", "teacher_precision", "precision", "optimizer")
+MEASURED = (
+    *("student_layers", "kept_layers", "student_width", "student_units"),
+    *("teacher_cache", "teacher_precision", "precision", "optimizer"),
+)
 """Options that the machine helps to decide, and that a resumed run therefore takes over."""
 BY_CONTENT = ("teacher", "data", "unlabelled", "eval_data", "validation_data")
 

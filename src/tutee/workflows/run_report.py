@@ -4,15 +4,15 @@ from typing import Any
 
 import numpy as np
 
-from tutee.options import WITH_CUT
 from tutee.workflows import run_file
-from tutee.workflows.lesson import Lesson, Trained
+from tutee.workflows.lesson import Lesson
 from tutee.workflows.measure import Pair, disputed_labels, measure
 from tutee.workflows.planning import Plan
+from tutee.workflows.teaching import Teaching, Trained
 
 
 def run_figures(plan: Plan, lesson: Lesson, trained: dict[str, Trained], weighing: dict[str, Any]) -> dict[str, Any]:
-    scene, split, options = plan.scene, lesson.split, lesson.options
+    scene, split = plan.scene, lesson.split
     models = {role: own.model for role, own in trained.items()}
     logits = {"teacher": lesson.teacher_logits[split.eval]}
     logits |= {role: lesson.logits(model, split.eval) for role, model in models.items()}
@@ -24,30 +24,45 @@ def run_figures(plan: Plan, lesson: Lesson, trained: dict[str, Trained], weighin
         threshold = Pair(lesson.metric, lesson.labels[held], own, lesson.teacher_logits[held]).threshold()
     pair = Pair(lesson.metric, lesson.labels[split.eval], logits["student"], logits["teacher"])
     used = np.concatenate([split.train, split.validation, split.eval])
+    return training_figures(report, lesson, trained, weighing, plan.cut, plan.truncated) | {
+        "hand_over": pair.hand_over(threshold),
+        "disputed": disputed_labels(scene, used, lesson.teacher_logits[used]),
+        "teacher_rows_computed": plan.rows_computed,
+        "teacher_mixtures_computed": scene.teacher.computed - plan.rows_computed - plan.views_computed,
+        "teacher_views_computed": plan.views_computed,
+        "device": str(scene.device),
+        "notes": scene.notes,
+    }
+
+
+def training_figures(
+    report: dict[str, Any],
+    lesson: Teaching,
+    trained: dict[str, Trained],
+    weighing: dict[str, Any],
+    cut: bool,
+    truncated: int,
+) -> dict[str, Any]:
+    split, options = lesson.split, lesson.options
     if weighing["weight"] == 0:
         report["differences"].pop("distilled_minus_control", None)
     return report | {
-        "delivered": "control" if models["student"] is models.get("control") else "student",
-        "cut": WITH_CUT in plan.cases,
+        "delivered": "control" if trained["student"] is trained.get("control") else "student",
+        "cut": cut,
         "teacher_weight": weighing["weight"],
         "teacher_check": weighing,
         "temperature": options.temperature,
         "loss": run_file.plain(options, ["loss"])["loss"],
-        "hand_over": pair.hand_over(threshold),
-        "disputed": disputed_labels(scene, used, lesson.teacher_logits[used]),
+        "features": list(map(str, lesson.tutor.pairs)) if lesson.tutor else [],
         "training": {role: own.history.figures() for role, own in trained.items()},
         "rows": {
             "train": len(split.train),
             "labelled": len(lesson.with_labels(split.train)),
             "validation": len(split.validation),
             **report["rows"],
-            "truncated": plan.truncated,
+            "truncated": truncated,
             "overlapping": split.overlapping,
             "mixtures": (options.mixtures or 0) if weighing["weight"] else 0,
         },
         "held_out": options.eval_data is None,
-        "teacher_rows_computed": plan.rows_computed,
-        "teacher_mixtures_computed": scene.teacher.computed - plan.rows_computed,
-        "device": str(scene.device),
-        "notes": scene.notes,
     }

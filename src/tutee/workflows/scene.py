@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -14,6 +15,7 @@ from tutee import options as case
 from tutee import progress
 from tutee.data.columns import USUAL_NAMES, Columns
 from tutee.data.delimited import plain_name
+from tutee.data.images import Images
 from tutee.data.inputs import Table, Tensors
 from tutee.data.labels import ClassIndex, canonical, same_classes, unnamed
 from tutee.data.read import Reader, Source
@@ -21,7 +23,7 @@ from tutee.data.rows import Rows, Wanted
 from tutee.errors import NotFiniteError, TuteeError, counted, listed
 from tutee.models.hardware import choose_device
 from tutee.models.predictor import Predictor
-from tutee.options import TABLE, TENSOR, TEXT, RunOptions
+from tutee.options import IMAGE, TABLE, TENSOR, TEXT, RunOptions
 from tutee.tasks.module import ModuleClassifier
 from tutee.teachers.ensemble import CachedTeacher, Ensemble
 from tutee.teachers.estimator import EstimatorTeacher
@@ -53,13 +55,17 @@ class Scene:
         self.notes: list[str] = []
         named = [*([model] if model else []), *teachers]
         # transformers takes seconds to load a model, so a fault in the data is found first.
-        light = [None if n.is_transformers else n.open(options, self.device, False) for n in named]
+        light = [None if n.is_transformers else n.open(options, self.device, None) for n in named]
         features, numeric = _known_columns([opened for opened in light if opened])
         texts, label = (recipe or {}).get("text_column"), (recipe or {}).get("label_column")
         sources = self._read(data, [*(features or ()), *(texts or ()), label])
         first = next(iter(sources.values()))
-        text = self._is_text([*named, *([student] if student else [])], first, features)
-        self.models = [opened or n.open(options, self.device, text) for opened, n in zip(light, named, strict=True)]
+        images = isinstance(first.content, Images)
+        text = not images and self._is_text([*named, *([student] if student else [])], first, features)
+        if getattr(options, "task", None) not in ((None, IMAGE) if images else (None, TEXT, TENSOR, TABLE)):
+            raise TuteeError(f"{first.name} holds {'' if images else 'no '}images. Leave --task out.")
+        reads = IMAGE if images else TEXT if text else None
+        self.models = [opened or n.open(options, self.device, reads) for opened, n in zip(light, named, strict=True)]
         self.model = self.models[0] if model else None
         self.teachers = self.models[bool(model) :]
         self._share_out_ids()
@@ -84,9 +90,20 @@ class Scene:
         self.rows = Rows(sources, wanted)
         self.note(*self.rows.notes)
         tabular = isinstance(self.rows.inputs, Table) or isinstance(self.models[0], EstimatorTeacher)
-        self.task = getattr(options, "task", None) or (TEXT if text else TABLE if tabular else TENSOR)
+        self.task = getattr(options, "task", None) or (reads or (TABLE if tabular else TENSOR))
+        if isinstance(self.rows.inputs, Images):
+            self.rows.inputs = replace(self.rows.inputs, flip=bool(getattr(options, "flip", False)))
+        for opened in self.models:
+            self.introduce(opened)
         self.cases = self._cases(text, [*named, *([student] if student else [])])
         self._cached: dict[int, CachedTeacher] = {}
+
+    def introduce(self, model: Predictor) -> None:
+        """Tell a plain module that its rows are images, and their size."""
+        if isinstance(model, ModuleClassifier) and isinstance(self.rows.inputs, Images):
+            sizes, side = {picture.size for picture in self.rows.inputs.pictures}, self.options.image_size
+            usual = sizes.pop() if len(sizes) == 1 and not getattr(model.model, "pretrained_cfg", None) else None
+            model.reads_images, model.image_size = True, (side, side) if side else model.image_size or usual
 
     def note(self, *notes: str) -> None:
         for note in notes:
@@ -124,15 +141,19 @@ class Scene:
         """Which kinds of option do anything here."""
         kinds = {type(teacher) for teacher in self.teachers}
         holds = {
-            case.WITH_CLASSES: True,
+            **dict.fromkeys((case.WITH_CLASSES, case.WITH_LABELS, case.WITH_LOGITS, case.WITH_NAMES), True),
+            case.WITH_MIXTURES: self.task != IMAGE,
             case.WITH_TEXT: text,
+            case.WITH_IMAGES: self.task == IMAGE,
             case.WITH_COLUMNS: isinstance(self.rows.inputs, Table),
             case.WITH_CALLABLE: FunctionTeacher in kinds,
             case.WITH_OWN_CODE: bool(kinds & {FunctionTeacher, ModuleClassifier}),
             case.WITH_MODULE: any(
-                n.saved or (isinstance(n.found, nn.Module) and not (text and n.is_transformers)) for n in named
+                n.saved or (isinstance(n.found, nn.Module) and not (self.task in (TEXT, IMAGE) and n.is_transformers))
+                for n in named
             ),
         }
+        holds[case.WITH_IMAGE_MODULE] = holds[case.WITH_MODULE] and holds[case.WITH_IMAGES]
         return {name for name, true in holds.items() if true}
 
     def _cached_teacher(self, index: int) -> CachedTeacher:

@@ -1,86 +1,62 @@
-"""The untrained student: the user's, one cut from the teacher, or a stated default."""
-
-import copy
+"""A classifier's untrained student: the user's, one cut from the teacher, or a stated default."""
 
 import numpy as np
 
 from tutee import options as case
-from tutee.data.inputs import Table, Texts
+from tutee.data.inputs import Table
 from tutee.data.labels import same_classes, unnamed
 from tutee.errors import TuteeError, listed
 from tutee.models import hub
 from tutee.models.hardware import seeded
-from tutee.models.latency import median_ms
-from tutee.options import TrainOptions
-from tutee.students import cut
-from tutee.tasks.classifier import Classifier
+from tutee.options import IMAGE, TEXT, TrainOptions
+from tutee.students.anatomy import Anatomy
 from tutee.tasks.module import ModuleClassifier
+from tutee.tasks.network import Network, Pretrained
 from tutee.tasks.table import MLPClassifier, new_mlp
-from tutee.tasks.text import TextClassifier
 from tutee.workflows.opening import Named
 from tutee.workflows.scene import Scene
+from tutee.workflows.shaping import SIZES
 
 DEFAULT_TEXT_STUDENT = "sentence-transformers/all-MiniLM-L6-v2"
-DEFAULT_SPEEDUP = 2.0
 
 
-def student_cases(scene: Scene, student: Named | None) -> set[str]:
-    """The kinds of option that this student adds to the scene's."""
-    text = isinstance(scene.rows.inputs, Texts)
+def student_cases(scene: Scene, student: Named | None, options: TrainOptions) -> set[str]:
+    """The kinds of option that this student adds to the scene's. An MLP is cut only if a size is asked for."""
+    teacher, sized = scene.teachers[0], any(getattr(options, name) for name in SIZES)
+    cuts = isinstance(teacher, Pretrained) or (sized and isinstance(teacher, Network) and Anatomy.of(teacher.model))
+    if student is None and not cuts and (scene.task == IMAGE or (sized and isinstance(teacher, Network))):
+        raise TuteeError(f"A student cannot be cut from {teacher.name}. Name one with --student.")
     holds = {
-        case.WITH_CUT: student is None and isinstance(scene.teachers[0], TextClassifier),
-        case.WITH_TRANSFORMERS: text and (student is None or student.is_transformers),
+        case.WITH_CUT: student is None and cuts,
+        case.WITH_TRANSFORMERS: scene.task in (TEXT, IMAGE) and (student is None or student.is_transformers),
     }
     return {name for name, true in holds.items() if true}
 
 
-def layers_to_keep(scene: Scene, options: TrainOptions) -> int:
-    """The depth of a cut student: given, or the most that meets the budget of parameters or of time."""
-    teacher = scene.teachers[0]
-    assert isinstance(teacher, TextClassifier)
-    if options.student_layers:
-        return options.student_layers
-    if options.student_parameters:
-        return cut.within_parameters(teacher.model, options.student_parameters)
-    speedup, row = options.speedup or DEFAULT_SPEEDUP, scene.rows.inputs.typical()
-
-    def measured(model: object) -> float:
-        slow, fast = median_ms([teacher.single_call(row), teacher.with_model(model, "").single_call(row)])
-        return slow / fast
-
-    layers = cut.deepest(teacher.model, lambda model: measured(model) >= speedup)
-    if layers is None:
-        reached = (
-            f"One layer of the teacher is {measured(cut.view(teacher.model, [0])):.1f} times faster, not {speedup:g}."
-        )
-        if options.speedup:
-            raise TuteeError(f"{reached} Lower --speedup, or name a narrower model with --student.")
-        scene.note(reached)
-    return layers or 1
-
-
-def new_student(scene: Scene, options: TrainOptions, training_rows: np.ndarray) -> Classifier:
+def new_student(scene: Scene, options: TrainOptions, training_rows: np.ndarray, cut: Network | None = None) -> Network:
     """All that is random in it follows from the seed."""
     teacher, inputs, classes = scene.teachers[0], scene.rows.inputs, scene.classes
-    text = isinstance(inputs, Texts)
     with seeded(options.seed):
-        if options.student is None and isinstance(teacher, TextClassifier):
-            layers = layers_to_keep(scene, options)
-            name = f"{teacher.name}, cut to {layers} of {cut.depth(teacher.model)} layers"
-            student: object = teacher.with_model(copy.deepcopy(cut.view(teacher.model, range(layers))), name)
-        elif options.student is None and not text:
+        if cut:
+            student: object = cut
+        elif options.student is None and scene.task != TEXT:
             model = new_mlp(inputs.take(training_rows), classes, scene.multi_label, teacher.size()[0])
             student = MLPClassifier(model, "MLP", scene.device)
         else:
             given = DEFAULT_TEXT_STUDENT if options.student is None else options.student
-            student = Named.of(given, "student").open(options, scene.device, text, getattr(teacher, "tokenizer", None))
-        assert isinstance(student, Classifier)
-        student.multi_label = scene.multi_label
-        if isinstance(student, TextClassifier):
-            hub.relabel(student.model, student.classes or [], classes, scene.multi_label)
+            student = Named.of(given, "student").open(options, scene.device, scene.task, teacher)
+        assert isinstance(student, Network)
+        scene.introduce(student)
+        student.multi_label, student.plain = scene.multi_label, bool(options.features)
+        if isinstance(student, Pretrained):
+            student.relabel(classes)
             student.dropout = options.dropout
+        elif isinstance(student, ModuleClassifier) and cut:
+            student.factory = None
         elif isinstance(student, ModuleClassifier):
             _check_module(student, scene)
+        if isinstance(student, ModuleClassifier) and isinstance(inputs, Table):
+            student.feature_columns = scene.rows.columns
     student.classes = classes
     return student
 
@@ -97,5 +73,3 @@ def _check_module(student: ModuleClassifier, scene: Scene) -> None:
         raise TuteeError(f"The student has the classes {listed(own)}, {problem} {listed(classes)}.")
     if not any(parameter.requires_grad for parameter in student.parameters()):
         raise TuteeError("The student has no parameter that can be trained.")
-    if isinstance(scene.rows.inputs, Table):
-        student.feature_columns = scene.rows.columns

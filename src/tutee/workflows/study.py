@@ -15,14 +15,14 @@ from tutee.errors import TuteeError
 from tutee.losses import gradient_balance
 from tutee.metrics import predictions
 from tutee.models.hardware import learning
-from tutee.options import WITH_CUT, StudyOptions
+from tutee.options import CLASSIFIERS, StudyOptions
 from tutee.report import Study
 from tutee.report.terminal import ARMS
 from tutee.workflows import run_file
 from tutee.workflows.control import labelled_steps, train_control
-from tutee.workflows.language.scene import language_kind
 from tutee.workflows.lesson import Lesson
 from tutee.workflows.measure import FORMAT
+from tutee.workflows.opening import task_of
 from tutee.workflows.output import Output
 from tutee.workflows.planning import Plan, open_teachers
 from tutee.workflows.student import new_student
@@ -48,8 +48,8 @@ def study(
     with progress.silenced(options.quiet), learning(), Output.claim(options.out, "study", options.overwrite) as output:
         if output:
             output.refuse_foreign(list(Study.FILES))
-        if language_kind(teachers := open_teachers(options), options.task):
-            raise TuteeError("`tutee study` is for classifiers. For a language model, `tutee train` gives the control.")
+        if task_of(teachers := open_teachers(options), options.task) not in (None, *CLASSIFIERS):
+            raise TuteeError("`tutee study` is for classifiers. For other models, `tutee train` gives the control.")
         plan = Plan(options, teachers)
         plan.check_losses(options.losses)
         _refuse_too_few_labels(plan, options)
@@ -69,7 +69,7 @@ def study(
             task=plan.scene.task,
             metric=lesson.metric.name,
             seeds=runs.seeds,
-            cut=WITH_CUT in plan.cases,
+            cut=plan.cut,
             teacher=runs.score(lesson.teacher_logits[runs.rows]),
             teacher_weight=weighing["weight"],
             teacher_check=weighing,
@@ -109,8 +109,12 @@ class _Runs:
     def __init__(self, plan: Plan, lesson: Lesson, seeds: list[int]) -> None:
         self.lesson, self.seeds, self.classes = lesson, seeds, plan.scene.classes
         self.rows = lesson.with_labels(lesson.split.eval)
+        # Nothing in a cut is random.
         self.students = [
-            new_student(plan.scene, lesson.options.replace(seed=seed), lesson.split.train) for seed in seeds
+            lesson.student
+            if plan.cut
+            else new_student(plan.scene, lesson.options.replace(seed=seed), lesson.split.train)
+            for seed in seeds
         ]
 
     def score(self, logits: np.ndarray) -> float:

@@ -20,7 +20,9 @@ ROLLOUT_STEPS = 4
 CHECKPOINT_SECONDS = 300
 
 
-def recipe_defaults(options: TrainOptions, student: LanguageModel, origin: str, sizes: np.ndarray) -> dict[str, Any]:
+def recipe_defaults(
+    options: TrainOptions, student: LanguageModel, origin: str, sizes: np.ndarray, same_width: bool
+) -> dict[str, Any]:
     """The values for `options.replace`, from the training rows' numbers of tokens. Length is stated in steps."""
     rows, masked = len(sizes), student.kind == MASKED
     wanted = STEP_TOKENS if sizes.sum() < MANY_TOKENS else LARGE_STEP_TOKENS
@@ -37,7 +39,7 @@ def recipe_defaults(options: TrainOptions, student: LanguageModel, origin: str, 
         "optimizer": "adamw",
         "warmup": 0.06 * (options.schedule != "constant"),
         "temperature": MASKED_TEMPERATURE if masked else 1.0,
-        "cosine_weight": MASKED_COSINE_WEIGHT if masked and origin == "cut" else 0.0,
+        "cosine_weight": MASKED_COSINE_WEIGHT if masked and origin == "cut" and same_width else 0.0,
         "checkpoint_seconds": CHECKPOINT_SECONDS,
         "rollout_steps": ROLLOUT_STEPS,
         "merge_lora": True,

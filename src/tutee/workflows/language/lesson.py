@@ -13,16 +13,19 @@ from tutee import progress
 from tutee.data.batching import Stream
 from tutee.data.examples import Pair, tokens
 from tutee.engine.fit import History, Judgement, Validation, fit
+from tutee.engine.objective import Objective
 from tutee.engine.optimizers import Recipe
 from tutee.errors import NotFiniteError
 from tutee.models.generation import Guide, generate
-from tutee.models.hardware import release_memory, reusing_memory
+from tutee.models.hardware import release_memory, reusing_memory, seeded
 from tutee.models.language import LanguageModel
+from tutee.objectives.features import Tutor, WithFeatures
 from tutee.objectives.on_policy import TEACHER_SHARE, Drawn, OnPolicy, Rollouts
 from tutee.objectives.token_targets import Mix, TokenTargets
 from tutee.options import TrainOptions
 from tutee.students import lora
 from tutee.teachers.language import LanguageTeacher
+from tutee.workflows.language.features import mask_of
 from tutee.workflows.language.scene import LanguageScene
 from tutee.workflows.language.student import make_trainable
 
@@ -52,6 +55,7 @@ class Lesson:
     own: Rows
     """The rows with the data's answers."""
     prompts: Rows
+    tutor: Tutor | None
 
     def train_student(self, checkpoint: Path | None) -> Trained:
         return self._train(self.mix, self.taught, bool(self.options.on_policy), checkpoint, "Training")
@@ -83,7 +87,7 @@ class Lesson:
         judge = partial(self._judge, objective, rows.validation)
         with reusing_memory(student.device):
             history = fit(
-                objective,
+                self._with_features(objective, np.concatenate([rows.train, self.prompts.train])[:2]),
                 Recipe.of(options),
                 student.arithmetic,
                 validation=Validation(judge, int(np.clip(affordable, 2, 20))) if len(watched) else None,
@@ -95,6 +99,23 @@ class Lesson:
             student, wrapper = student.with_model(lora.merge(wrapper)), None
         release_memory()
         return Trained(student, history, wrapper)
+
+    def _with_features(self, objective: TokenTargets, rows: np.ndarray) -> Objective:
+        student, mix, corpus = objective.student, objective.mix, self.scene.corpus
+        if not self.tutor or not mix.teacher_weight:
+            return objective
+        # Its own words serve as the answer of a row that has none.
+        read = (corpus.rows[index] for index in rows)
+        pairs = [
+            corpus.pair(row if row.answers else corpus.answered(row, corpus.student.answer(row.question)))
+            for row in read
+        ]
+        sample = TokenTargets(student, self.teacher, mix.exact, lambda _: pairs, None).prepare(0)
+        strength = mix.teacher_weight * (self.options.feature_weight or 1)
+        with seeded(self.options.seed):
+            return WithFeatures(
+                objective, student.model, partial(mask_of, student), self.tutor, strength, sample, student.arithmetic
+            )
 
     def _judge(self, objective: TokenTargets, rows: np.ndarray) -> Judgement:
         """The trained objective itself, on the validation rows."""

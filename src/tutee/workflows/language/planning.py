@@ -12,19 +12,21 @@ from tutee import progress
 from tutee.data.batching import Stream
 from tutee.data.splits import Splitter
 from tutee.errors import TuteeError, counted, listed, nearest
-from tutee.models import loading, specs
+from tutee.models import hub, kinds, loading, specs
 from tutee.models.fingerprint import fingerprint
 from tutee.models.hardware import Arithmetic
 from tutee.objectives.token_targets import Mix
 from tutee.options import MASKED, TOKEN_LOSSES, TrainOptions
 from tutee.teachers.language import DRAWS, Form
 from tutee.workflows.language import defaults
+from tutee.workflows.language.features import tutor_of
 from tutee.workflows.language.lesson import Lesson, Rows
 from tutee.workflows.language.measure import bits_per_byte
 from tutee.workflows.language.scene import LanguageScene
-from tutee.workflows.language.student import cut_student, layers_to_keep
+from tutee.workflows.language.student import cut_student
 from tutee.workflows.opening import Named
-from tutee.workflows.planning import ROLES, check_own_loss
+from tutee.workflows.planning import ROLES, check_loss
+from tutee.workflows.teaching import feature_cases
 
 CHECKED_ROWS, NEIGHBOURS = 32, 8
 STATE_BYTES = 36
@@ -46,7 +48,7 @@ class LanguagePlan:
         self.scene = scene = LanguageScene(
             options, kind, teacher, student, data, bool(options.sequence_level or options.on_policy)
         )
-        self.origin = "cut" if student is None else "fresh" if loading.config_file(student.found) else "trained"
+        self.origin = "cut" if student is None else "fresh" if kinds.config_file(student.found) else "trained"
         generating = {case.WITH_DRAWS, case.WITH_TEACHER_ANSWERS} if scene.has_prompts else set()
         self._refuse_conflicts(self._cases() | generating | {case.WITH_SAME_WIDTH})
         scene.open(options.seed)
@@ -57,7 +59,7 @@ class LanguagePlan:
         self.cases = self._cases() | self._cases_of_the_data()
         options.refuse_idle(self.cases)
         if options.loss not in TOKEN_LOSSES:
-            check_own_loss(options.loss, 11 if scene.shared else 2)
+            check_loss(options.loss, 11 if scene.shared else 2)
         if not scene.shared and (options.policy_gradient or options.teacher_cache == "sampled"):
             raise TuteeError("--policy-gradient and --teacher-cache sampled need one tokenizer for both models.")
         scene.refuse_unscorable(self.split.eval)
@@ -65,9 +67,9 @@ class LanguagePlan:
 
     def _cases(self) -> set[str]:
         options, is_cut = self.options, self.origin == "cut"
-        holds = {case.WITH_CUT: is_cut, case.WITH_CUT_LANGUAGE: is_cut, case.WITH_LORA: bool(options.lora)}
+        holds = {case.WITH_CUT: is_cut, case.WITH_LORA: bool(options.lora)}
         holds |= {case.WITH_ON_POLICY: bool(options.on_policy), case.WITH_TRANSFORMERS: True}
-        return self.scene.cases | {name for name, true in holds.items() if true}
+        return self.scene.cases | feature_cases(options) | {name for name, true in holds.items() if true}
 
     def _cases_of_the_data(self) -> set[str]:
         scene, asks = self.scene, len(self._for_the_teacher(self.split.train)) > 0
@@ -105,6 +107,7 @@ class LanguagePlan:
                 options.merge_lora is False
                 and (self.origin != "trained" or not isinstance(options.student, str | os.PathLike))
             ),
+            "--features reads the layers of a plain model. Leave it or --lora out.": options.lora and options.features,
             "--lora freezes the student, and fresh weights must all train. Leave it out.": (
                 options.lora and self.origin == "fresh"
             ),
@@ -161,18 +164,19 @@ class LanguagePlan:
         self.teacher.stores = options.teacher_cache != "none" and scene.kind != MASKED
         scene.settle_teacher(options.teacher_precision, train)
         if scene.student is None:
-            layers = layers_to_keep(scene, options, train)
-            options = options.replace(kept_layers=layers, student_layers=None, speedup=None, student_parameters=None)
-            self.student = cut_student(self.teacher.as_stored(), layers)
-            progress.say(f"The student is the teacher's layers {listed(layers, 100)}.")
+            self.student, options = cut_student(scene, options, train)
         else:
             self.student, scene.student = scene.student, None
+        same_width = hub.width(self.student.model) == hub.width(self.teacher.model.model)
+        if self.origin == "cut" and options.cosine_weight and not same_width:
+            raise TuteeError("--cosine-weight needs a student as wide as the teacher. Use --features hidden.")
+        self.tutor = tutor_of(scene, self.student, scene.sample(train, 2), options)
         sizes = scene.corpus.sizes[train]
         guessed = np.where(sizes[:, 1] > 0, sizes[:, 1], np.minimum(sizes[:, 0], scene.decoding.max_new_tokens))
         parameters = self.student.model.num_parameters()
         self.teacher.reserve = STATE_BYTES * parameters
         self.options = options.replace(
-            **defaults.recipe_defaults(options, self.student, self.origin, sizes[:, 0] + guessed),
+            **defaults.recipe_defaults(options, self.student, self.origin, sizes[:, 0] + guessed, same_width),
             task=scene.teacher_kind,
             metric=options.metric or ("perplexity" if scene.shared else "bits-per-byte"),
             precision=Arithmetic.choose(self.student.device, options.precision, parameters).precision,
@@ -232,13 +236,21 @@ class LanguagePlan:
         mix = self._store(mix, taught)
         if not unused:
             progress.say(f"Method: {self.method(weight)}.")
-        if not options.on_policy and self._stored:
+        if not options.on_policy and self._stored and not self.tutor:
             self.teacher.release()
         needs_control = options.control and len(own.train) > 0 and (weight > 0 or self.from_teacher > 0)
         students = [self.student, *([copy.deepcopy(self.student)] if needs_control else [])]
         del self.student
         return Lesson(
-            self.options, scene, self.teacher, students, mix, taught, own, Rows(split.train, split.validation)
+            self.options,
+            scene,
+            self.teacher,
+            students,
+            mix,
+            taught,
+            own,
+            Rows(split.train, split.validation),
+            self.tutor,
         )
 
     def _states_fit(self, mix: Mix, tokens: int) -> bool:

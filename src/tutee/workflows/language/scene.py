@@ -20,26 +20,17 @@ from tutee.models.dialect import Dialect
 from tutee.models.generation import Decoding
 from tutee.models.hardware import choose_device, seeded
 from tutee.models.language import LanguageModel
-from tutee.options import CAUSAL, MASKED, SEQ2SEQ, TEXT_METRICS, RunOptions
+from tutee.options import CAUSAL, LANGUAGE_MODELS, MASKED, SEQ2SEQ, TEXT_METRICS, RunOptions
 from tutee.tasks.language import Corpus, Row
 from tutee.teachers.language import LIKELIHOODS, STATES, Form, LanguageTeacher
 from tutee.text_metrics import require_scorer
 from tutee.workflows.opening import Named
 
-KINDS = (CAUSAL, SEQ2SEQ, MASKED)
 HELD_OUT = ("eval_data", "validation_data")
 USUAL_LENGTH, BLOCK_LENGTHS = 1024, {CAUSAL: 512, MASKED: 128}
 USUAL_NEW_TOKENS = 256
 SAMPLE_ROWS, SAMPLE_LENGTH = 8, 128
 FIRST_ROWS = 20
-
-
-def language_kind(models: Sequence[Named], task: str | None) -> str | None:
-    """The kind of the first model, if this is a run of language models."""
-    kind = task if task else next((loading.kind_of(model.found) for model in models[:1]), None)
-    if kind in KINDS and len(models) > 1:
-        raise TuteeError("An ensemble can be made of classifiers only. Give one language model as --teacher.")
-    return kind if kind in KINDS else None
 
 
 def open_model(named: Named, kind: str, options: RunOptions, spare_tokenizer: Any = None) -> LanguageModel:
@@ -83,7 +74,7 @@ class LanguageScene:
         self.options, self.notes = options, list[str]()
         self._named, self._student = teacher, student
         self.teacher_kind = kind
-        self.kind = (student and teacher and loading.kind_of(student.found)) or kind
+        self.kind = student.task if student and teacher and student.task in LANGUAGE_MODELS else kind
         if (self.kind == MASKED) != (kind == MASKED):
             raise TuteeError(f"A {kind} teacher cannot teach a {self.kind} student. Choose another --student.")
         self._check_metric(options.metric)
@@ -101,7 +92,12 @@ class LanguageScene:
                 self._joins = bool(answers) and all(answer[0].isspace() for answer in answers)
             self._items[role] = chain(first, items)
         holds = {case.WITH_PROMPTS: self.has_prompts, case.WITH_GENERATION: kind != MASKED}
-        self.cases = {case.WITH_LANGUAGE, case.WITH_TEXT, *(name for name, true in holds.items() if true)}
+        self.cases = {
+            case.WITH_LANGUAGE,
+            case.WITH_TEXT,
+            case.WITH_LOGITS,
+            *(name for name, true in holds.items() if true),
+        }
 
     def _check_metric(self, metric: Any) -> None:
         known = TEXT_METRICS[:1] if self.kind == MASKED else TEXT_METRICS
@@ -176,10 +172,10 @@ class LanguageScene:
         if (metric := self.options.metric) in TEXT_METRICS[2:] and not len(self.corpus.rows[rows[0]].prompt):
             raise TuteeError(f"--metric {metric} scores answers to prompts, and the evaluation rows are raw text.")
 
-    def sample(self, rows: np.ndarray) -> list[Example]:
+    def sample(self, rows: np.ndarray, count: int = SAMPLE_ROWS) -> list[Example]:
         """A few short rows as the teacher reads them. They are chosen by content, so not by the seed."""
         corpus, examples = self.corpus, []
-        for index in rows[np.argsort(corpus.identities[rows], kind="stable")[:SAMPLE_ROWS]]:
+        for index in rows[np.argsort(corpus.identities[rows], kind="stable")[:count]]:
             row = corpus.rows[index]
             if not row.answers:  # its own words serve as an answer
                 row = corpus.answered(row, corpus.student.answer(row.question))

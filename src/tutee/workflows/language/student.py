@@ -1,58 +1,62 @@
 """The untrained language student: cut from the teacher, and made ready to train."""
 
-import math
+from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from tutee.errors import TuteeError
+from tutee.losses import forward_kl
+from tutee.losses.fused import Outputs, map_logits
 from tutee.models.hardware import Arithmetic, cast, free_memory, seeded
 from tutee.models.language import LanguageModel
 from tutee.options import MASKED, TrainOptions
-from tutee.students import cut, lora
-from tutee.students.importance import important_layers
+from tutee.students import lora
 from tutee.workflows.language.measure import latencies
 from tutee.workflows.language.scene import LanguageScene
-from tutee.workflows.student import DEFAULT_SPEEDUP
+from tutee.workflows.shaping import Probe, cut_model, settle_shape
 
+STUDIED_ROWS = 48
 ACTIVATION_BYTES = {"bf16": 8, "fp32": 14}
 """Kept for the backward pass, for each output of a linear layer."""
 
 
-def layers_to_keep(scene: LanguageScene, options: TrainOptions, rows: np.ndarray) -> list[int]:
+def language_probe(scene: LanguageScene, teacher: LanguageModel, rows: np.ndarray) -> Probe:
+    sample = scene.sample(rows)
+
+    @cache
+    def whole() -> Outputs:
+        return teacher(sample).states, teacher.head
+
+    def distance(model: Any) -> float:
+        rest = teacher.with_model(model)
+        with teacher.arithmetic.active():
+            student = rest(sample).states, rest.head
+            return float(map_logits(lambda own, theirs, _: forward_kl(own, theirs), student, whole()).mean())
+
+    def speedup(model: Any) -> float:
+        timed = latencies(scene, scene.typical(rows), {"teacher": teacher, "student": teacher.with_model(model)})
+        return timed["teacher"] / timed["student"]
+
+    def outputs(model: Any) -> Iterator[Tensor]:
+        for example in scene.sample(rows, STUDIED_ROWS):
+            with teacher.arithmetic.active():
+                states = teacher.with_model(model)([example]).states
+            yield states
+
+    # Writing a token takes about as long in a narrow layer as in a wide one, so layers go before units do.
+    return Probe(speedup, None if scene.kind == MASKED else distance, outputs, least_share=1)
+
+
+def cut_student(scene: LanguageScene, options: TrainOptions, rows: np.ndarray) -> tuple[LanguageModel, TrainOptions]:
     assert scene.teacher
     teacher = scene.teacher.model
-    if options.kept_layers:
-        return options.kept_layers
-    if options.student_parameters:
-        count = cut.within_parameters(teacher.model, options.student_parameters)
-    else:
-        count = options.student_layers or _depth_for_speed(scene, teacher, options, rows)
-    if count >= (depth := cut.depth(teacher.model)):
-        raise TuteeError(f"The teacher has {depth} layers. Give --student-layers below that.")
-    return cut.evenly(count, depth) if scene.kind == MASKED else important_layers(teacher, scene.sample(rows), count)
-
-
-def _depth_for_speed(scene: LanguageScene, teacher: LanguageModel, options: TrainOptions, rows: np.ndarray) -> int:
-    """Time grows evenly with depth, so the whole teacher and one layer of it tell the rest."""
-    depth, speedup = cut.depth(teacher.model), options.speedup or DEFAULT_SPEEDUP
-    one = teacher.with_model(cut.cut(teacher.model, [0]))
-    timed = latencies(scene, scene.typical(rows), {"teacher": teacher, "student": one})
-    slow, fast = timed["teacher"], timed["student"]
-    if slow / fast >= speedup:
-        return min(depth - 1, 1 + math.floor((slow / speedup - fast) / (slow - fast) * (depth - 1)))
-    reached = f"One layer of the teacher is {slow / fast:.1f} times faster, not {speedup:g}."
-    if options.speedup:
-        raise TuteeError(f"{reached} Lower --speedup, or name a narrower model with --student.")
-    scene.note(reached)
-    return 1
-
-
-def cut_student(teacher: LanguageModel, layers: list[int]) -> LanguageModel:
-    name = f"{teacher.name}, cut to {len(layers)} of {cut.depth(teacher.model)} layers"
-    return LanguageModel(cut.cut(teacher.model, layers), teacher.tokenizer, name, teacher.kind, teacher.device)
+    probe = language_probe(scene, teacher, rows)
+    options = settle_shape(teacher.model, probe, options, scene.note)
+    model, name = cut_model(scene.teacher.as_stored().model, teacher.name, options, probe.outputs)
+    return LanguageModel(model, teacher.tokenizer, name, teacher.kind, teacher.device), options
 
 
 def make_trainable(student: LanguageModel, options: TrainOptions, pass_tokens: int) -> Any:

@@ -1,0 +1,80 @@
+"""From images to one model's input: its own size and normalisation of a view that all models share."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from tutee.data.images import Box, Images, Picture, has_room, in_threads
+
+Prepare = Callable[[Image.Image], Tensor]
+"""What a model's users do to one image: (channels, height, width)."""
+
+
+def scaled_to(size: tuple[int, int]) -> Prepare:
+    """For a model that states nothing: resized, with values from 0 to 1."""
+
+    def prepare(image: Image.Image) -> Tensor:
+        values = np.atleast_3d(np.array(image.resize(size, Image.Resampling.BILINEAR)))
+        return torch.from_numpy(values).permute(2, 0, 1) / 255
+
+    return prepare
+
+
+class Look:
+    """Learns from a few probes what `prepare` does, and does that to whole batches where it gives the same."""
+
+    def __init__(self, prepare: Prepare, channels: int, resample: int = Image.Resampling.BILINEAR) -> None:
+        self.prepare, self.mode, self.resample = prepare, "L" if channels == 1 else "RGB", resample
+        black, white, tinted = (self._own(Image.new("RGB", (40, 40), c)) for c in ("black", "white", (200, 90, 30)))
+        self.size = black.shape[2], black.shape[1]
+        self.offset = black[:, :1, :1].clone()
+        self.scale = (white[:, :1, :1] - self.offset) / 255
+        noise = Image.fromarray(np.random.default_rng(0).integers(256, size=(48, 72, 3), dtype=np.uint8))
+        self.is_affine = self._gives(Image.new("RGB", (40, 40), (200, 90, 30)), tinted)
+        self.only_resizes = self._gives(noise, self._own(noise))
+        self.has_one_size = self._own(noise).shape == black.shape
+
+    def _own(self, image: Image.Image) -> Tensor:
+        return self.prepare(image.convert(self.mode)).float()
+
+    def _gives(self, image: Image.Image, expected: Tensor) -> bool:
+        found = self._normalised([self._resized(image, None, False)], torch.device("cpu"))[0]
+        return found.shape == expected.shape and bool(((found - expected).abs() <= 1.5 * self.scale.abs()).all())
+
+    def _resized(self, image: Image.Image, box: Box | None, mirrored: bool) -> Image.Image:
+        image = image.resize(self.size, self.resample, box)
+        image = image if image.mode == self.mode else image.convert(self.mode)
+        return ImageOps.mirror(image) if mirrored else image
+
+    def _normalised(self, images: list[Image.Image], device: torch.device) -> Tensor:
+        values = torch.frombuffer(bytearray().join([image.tobytes() for image in images]), dtype=torch.uint8)
+        # Channels stay last in memory, where convolutions are fastest.
+        values = values.view(len(images), self.size[1], self.size[0], -1).to(device).permute(0, 3, 1, 2)
+        return values.float().mul_(self.scale.to(device)).add_(self.offset.to(device))
+
+    def batch(self, images: Images, device: torch.device, kept: dict[Picture, Tensor]) -> Tensor:
+        """An image as it is goes through `prepare`, as in service, and is `kept`. A view is only resized."""
+
+        def one(row: tuple[Picture, int, tuple[Box, bool]]) -> Image.Image | Tensor:
+            picture, view, crop = row
+            if view or self.only_resizes or not self.has_one_size:
+                resized = self._resized(picture.image(), *crop)
+                return resized if self.is_affine else self._own(resized)
+            with suppress(KeyError):
+                return kept[picture]
+            prepared = self._own(picture.image())
+            return kept.setdefault(picture, prepared) if keeping else prepared
+
+        keeping = not self.only_resizes and has_room(0)
+        rows = list(zip(images.pictures, images.views, images.crops(), strict=True))
+        parts = in_threads(one, rows, images.large)
+        resized = [part for part in parts if isinstance(part, Image.Image)]
+        if len(resized) == len(parts):
+            return self._normalised(resized, device)
+        done = iter(self._normalised(resized, device) if resized else ())
+        stacked = torch.stack([part.to(device) if isinstance(part, Tensor) else next(done) for part in parts])
+        return stacked.contiguous(memory_format=torch.channels_last)

@@ -1,0 +1,201 @@
+"""All that the trainings of one run share. The student, the control, the trials and the study are calls of `train`."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from tutee import progress
+from tutee.data.batching import Ragged, Sampler
+from tutee.data.inputs import Inputs
+from tutee.data.splits import Split
+from tutee.engine.fit import History, Judgement, Validation, fit
+from tutee.engine.objective import Objective
+from tutee.engine.optimizers import Recipe
+from tutee.errors import TuteeError
+from tutee.models import specs
+from tutee.models.hardware import seeded
+from tutee.models.predictor import Predictor, gather
+from tutee.models.taps import Outline
+from tutee.objectives.features import Tutor, WithFeatures
+from tutee.objectives.pairing import pair_layers
+from tutee.objectives.soft_targets import Batch, SoftTargets, Targets
+from tutee.options import LOSSES, WITH_FEATURES, TrainOptions
+from tutee.tasks.network import Encoded, Network
+from tutee.tasks.text import TextNetwork
+from tutee.tasks.tokens import Tokens
+
+SAMPLE_ROWS = 16
+Judge = Callable[[Network], Judgement]
+
+
+class Trained(NamedTuple):
+    model: Network
+    history: History
+
+
+@dataclass(frozen=True, kw_only=True)
+class Teaching(ABC):
+    options: TrainOptions
+    student: Network
+    encoded: Encoded
+    split: Split
+    tutor: Tutor | None = None
+    words: Ragged | None = None
+
+    @abstractmethod
+    def has_label(self, rows: np.ndarray) -> np.ndarray: ...
+
+    @abstractmethod
+    def targets(self, teacher_weight: float) -> Targets: ...
+
+    @abstractmethod
+    def judge(self, teacher_weight: float) -> Judge | None:
+        """How checkpoints are ranked."""
+
+    @abstractmethod
+    def clearly_better(self, first: Network, second: Network, rows: np.ndarray) -> bool: ...
+
+    @property
+    def loss(self) -> Any:
+        return self.options.loss if self.options.loss in LOSSES else specs.function(self.options.loss, "loss")
+
+    @property
+    def transfer_rows(self) -> np.ndarray:
+        return self.split.train
+
+    def with_labels(self, rows: np.ndarray) -> np.ndarray:
+        return rows[self.has_label(rows)]
+
+    def changed(self, **options: Any) -> Self:
+        return replace(self, options=self.options.replace(**options))
+
+    def logits(self, model: Network, rows: np.ndarray, precision: str = "fp32") -> np.ndarray:
+        return gather(model.encoded_chunks(self.encoded, rows, precision))
+
+    def _objective(self, model: Network, rows: np.ndarray, weight: float, options: TrainOptions) -> Objective:
+        assert options.batch_size
+        has_label = self.has_label(rows) & (weight < 1)
+        sampler = Sampler(rows[has_label], rows[~has_label & (weight > 0)], options.batch_size, options.seed)
+        batches = partial(self.encoded.batches, max_rows=options.micro_batch_size, training=True)
+        objective = SoftTargets(model, batches, sampler, self.targets(weight), options.views or 1, self.words)
+        objective.prefetches = model.reads_images
+        return objective
+
+    def train(
+        self,
+        rows: np.ndarray,
+        teacher_weight: float,
+        *,
+        judge: Judge | None = None,
+        validations: int | None = None,
+        patience: int | None = None,
+        stop_at: int | None = None,
+        checkpoint: Path | None = None,
+        label: str = "Training",
+        **changes: Any,
+    ) -> Trained:
+        """A copy of the student, trained on `rows`. `changes` are to the recipe."""
+        options = self.options.replace(**changes)
+        assert options.batch_size and options.steps
+        model = copy.deepcopy(self.student)
+        objective, arithmetic = (
+            self._objective(model, rows, teacher_weight, options),
+            model.arithmetic(options.precision),
+        )
+        if self.tutor and teacher_weight:
+            small = options.replace(batch_size=SAMPLE_ROWS, micro_batch_size=None)
+            sample = self._objective(model, rows, teacher_weight, small).prepare(0)
+            strength = teacher_weight * (options.feature_weight or 1)
+            with seeded(options.seed):
+                objective = WithFeatures(
+                    objective,
+                    model.model,
+                    lambda batch: model.mask(batch.inputs),
+                    self.tutor,
+                    strength,
+                    sample,
+                    arithmetic,
+                )
+        # A validation row costs under a third of a training row, so this spends about 2% on validation.
+        affordable = options.steps * options.batch_size // (15 * max(1, len(self.split.validation)))
+        times = validations or int(np.clip(affordable, 3, 20))
+        history = fit(
+            objective,
+            Recipe.of(options),
+            arithmetic,
+            validation=Validation(partial(judge, model), times, patience) if judge else None,
+            stop_at=stop_at,
+            checkpoint_path=checkpoint,
+            checkpoint_seconds=60 if options.checkpoint_seconds is None else options.checkpoint_seconds,
+            label=label,
+        )
+        return Trained(model, history)
+
+
+def all_outputs(model: Predictor, inputs: Inputs) -> np.ndarray:
+    """In fp32, with a progress bar."""
+    chunks, counts = [], inputs.answer_counts()
+    with progress.bar(f"Running {model.name}", len(inputs) if counts is None else int(counts.sum())) as advance:
+        for chunk in model.chunks(inputs):
+            chunks.append(chunk)
+            advance(len(chunk[0]))
+    return gather(chunks)
+
+
+def with_views(
+    outputs: np.ndarray,
+    inputs: Inputs,
+    rows: np.ndarray,
+    views: int | None,
+    ask: Callable[[Inputs, np.ndarray], np.ndarray],
+) -> np.ndarray:
+    """The teacher's outputs, followed by those for each further view of the images in `rows`."""
+    if not views or views == 1:
+        return outputs
+    shown = (rows[:, None] + len(inputs) * np.arange(1, views)).ravel()
+    outputs = np.concatenate([outputs, np.zeros(((views - 1) * len(outputs), outputs.shape[1]), np.float32)])
+    outputs[shown] = ask(seen := inputs.take(shown), seen.keys())
+    return outputs
+
+
+def feature_cases(options: TrainOptions) -> set[str]:
+    if options.features and options.teacher_weight == 0:
+        raise TuteeError("--features learns from the teacher. Raise --teacher-weight above 0.")
+    return {WITH_FEATURES} if options.features else set()
+
+
+def tutor_of(
+    teacher: Predictor, student: Network, inputs: Inputs, options: TrainOptions, quiet: bool = False
+) -> Tutor | None:
+    """The layers to match, if the options ask for any. The student then takes the plain path, on which they run."""
+    if not options.features:
+        return None
+    if not isinstance(teacher, Network):
+        raise TuteeError(f"--features reads the teacher's layers, and {teacher.name} is not a torch model.")
+    student.plain, teacher = True, teacher.with_model(teacher.model).eval()
+    teacher.plain = True
+    own, theirs, rows = student.encode(inputs), teacher.encode(inputs), np.arange(min(3, len(inputs)))
+    text = isinstance(student, TextNetwork) or student.mask(own.take(rows)) is not None
+    tokens = [getattr(encoded, "windows", encoded) for encoded in (own, theirs)]
+    ids = [encoded.ids if isinstance(encoded, Tokens) else () for encoded in tokens]
+    aligned = bool(np.array_equal(ids[0], ids[1]))
+    outlines = (
+        Outline(student.model, lambda: student.eval()(own.take(rows))),
+        Outline(teacher.model, lambda: teacher(theirs.take(rows))),
+    )
+    pairs = pair_layers(options.features, *outlines, text, aligned)
+    with progress.silenced(quiet):
+        progress.say(f"Matching layers: {', '.join(map(str, pairs))}")
+
+    def reading(batch: Batch) -> tuple[Callable[[], Any], Any]:
+        read = theirs.take(batch.rows)
+        return partial(teacher, read), teacher.mask(read)
+
+    lengthwise = outlines[0].channels_first, outlines[1].channels_first
+    return Tutor(teacher.model, pairs, reading, aligned, options.student is None, lengthwise)

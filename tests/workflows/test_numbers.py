@@ -1,0 +1,122 @@
+"""Embedding models and regressors."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from helpers import sentences, text_model, tokenizer
+from scipy import stats
+from sentence_transformers import SentenceTransformer
+
+import tutee
+from tutee import TuteeError
+
+QUICK = {"steps": 60, "learning_rate": 2e-3, "control": False, "quiet": True}
+
+
+def texts(rows, seed=0):
+    return sentences(rows, seed).text.tolist()
+
+
+@pytest.mark.parametrize("student", ["shallow", "narrow", "another"])
+def test_a_student_searches_the_teachers_index_with_its_prefixes(embedder, text_student, student):
+    given = {"shallow": {"student_layers": 1}, "narrow": {"student_width": 16}, "another": {"student": text_student}}
+    queries, passages = texts(40, seed=1), texts(300)
+    held = pd.DataFrame({"query": queries})
+    result = tutee.distill(embedder, data=passages, eval_data=held, out="out", **given[student], **QUICK)
+    teacher, loaded = SentenceTransformer(embedder), SentenceTransformer("out")
+    assert loaded.prompts == teacher.prompts and isinstance(result.student, SentenceTransformer)
+    own, theirs = loaded.encode_query(queries), teacher.encode_query(queries)
+    assert np.allclose(np.linalg.norm(own, axis=1), 1, atol=1e-5)
+    index = teacher.encode_document(passages)
+    nearest = [np.argsort(-vectors @ index.T)[:, :10] for vectors in (own, theirs)]
+    recall = np.mean([len(set(a) & set(b)) / 10 for a, b in zip(*nearest, strict=True)])
+    scores = result.report["models"]["student"]["scores"]
+    assert scores["recall@10"] == pytest.approx(recall, abs=0.01) and recall > 0.25
+    assert scores["cosine"] == pytest.approx((own * theirs).sum(1).mean(), abs=1e-4)
+    assert np.allclose([line["embedding"] for line in tutee.predict("out", held)], own, atol=1e-5)
+    assert np.allclose(result.student.encode_query(queries), own, atol=1e-5)
+
+
+def test_scored_pairs_judge_and_their_texts_never_train(embedder):
+    first, second = texts(50, seed=1), texts(50, seed=2)
+    pairs = pd.DataFrame({"sentence1": first, "sentence2": second, "score": np.random.default_rng(0).random(50)})
+    given = {
+        "data": texts(100, seed=3) + first[:10],
+        "eval_data": pairs,
+        "query_prefix": "so ",
+        "passage_prefix": "so ",
+    }
+    report = tutee.distill(embedder, student_layers=1, out="out", **given, **QUICK | {"steps": 3}).report
+    assert (report["metric"], report["rows"]["overlapping"], report["rows"]["scored"]) == ("spearman", 10, 50)
+    student = SentenceTransformer("out")
+    assert student.prompts == {"query": "so ", "document": "so "}
+    alike = (student.encode_query(first) * student.encode_query(second)).sum(1)
+    assert report["models"]["student"]["score"] == pytest.approx(stats.spearmanr(alike, pairs.score)[0], abs=2e-3)
+    assert tutee.evaluate("out", pairs)["models"]["student"]["score"] == pytest.approx(
+        report["models"]["student"]["score"], abs=2e-3
+    )
+    held = tutee.distill(embedder, data=pairs, student_layers=1, quiet=True, steps=2, mixtures=20).report
+    assert held["rows"]["scored"] * 4 == held["rows"]["eval"]
+
+
+def test_a_file_in_a_subfolder_that_the_user_changed_is_not_replaced(embedder):
+    given = {"data": texts(60), "student_layers": 1, "out": "out", **QUICK, "steps": 1}
+    tutee.distill(embedder, **given)
+    tutee.distill(embedder, overwrite=True, **given)
+    Path("out/1_Pooling/config.json").write_text("mine")
+    with pytest.raises(TuteeError, match=r"1_Pooling/config\.json"):
+        tutee.distill(embedder, overwrite=True, **given)
+    assert Path("out/1_Pooling/config.json").read_text() == "mine"
+
+
+def test_options_that_do_nothing_for_vectors_are_refused(embedder):
+    with pytest.raises(TuteeError, match="--temperature does nothing here"):
+        tutee.distill(embedder, data=texts(30), temperature=2)
+    with pytest.raises(TuteeError, match="give no spearman"):
+        tutee.distill(embedder, data=texts(30), student_layers=1, metric="spearman", **QUICK)
+
+
+@pytest.fixture(scope="module")
+def reranker(text_teacher):
+    """Its score is high where a text is positive."""
+    from transformers import AutoModelForSequenceClassification
+
+    classifier, model = AutoModelForSequenceClassification.from_pretrained(text_teacher), text_model("bert", 4, ["x"])
+    weights = {
+        name: w[1:] - w[:1] if name.startswith("classifier") else w for name, w in classifier.state_dict().items()
+    }
+    model.load_state_dict(weights)
+    return model, tokenizer()
+
+
+def ranked(rows=300):
+    frame = sentences(rows)
+    queries = [" ".join(["the"] * (1 + n // 5 % 6) + ["a"] * (n // 30)) for n in range(rows)]
+    return pd.DataFrame({"query": queries, "passage": frame.text, "label": (frame.label == "positive") * 1})
+
+
+def test_a_reranker_keeps_its_scale_and_its_ranking(reranker, text_student):
+    from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+    rows = ranked()
+    report = tutee.distill(reranker, text_student, data=rows, out="out", **QUICK | {"steps": 150}).report
+    scores = report["models"]["student"]["scores"]
+    assert (report["task"], report["metric"], report["rows"]["eval"] % 5) == ("text-regression", "spearman", 0)
+    assert scores["pearson agreement"] > 0.8 and "same best" in scores and "rmse" not in scores
+    own, theirs = ([line["score"] for line in tutee.predict(model, rows)] for model in ("out", reranker))
+    assert np.std(own) == pytest.approx(np.std(theirs), rel=0.3)
+    batch = AutoTokenizer.from_pretrained("out")(rows["query"][0], rows.passage[0], return_tensors="pt")
+    with torch.no_grad():
+        assert AutoModelForSequenceClassification.from_pretrained("out")(**batch).logits.item() == pytest.approx(
+            own[0], abs=1e-4
+        )
+
+
+def test_a_regressor_that_ranks_backwards_is_not_used(reranker):
+    rows = ranked().assign(label=lambda frame: 1 - frame.label)
+    assert tutee.distill(reranker, data=rows, student_layers=1, **QUICK).report["teacher_weight"] == 0
+    with pytest.raises(TuteeError, match="row 3: the score 'high' is not a number"):
+        tutee.evaluate(reranker, rows.assign(label=[1, 0, None, "high"] * 75))
