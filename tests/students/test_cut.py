@@ -157,6 +157,8 @@ def test_other_families_lose_only_depth(tmp_path):
         anatomy.check(Shape([0], 16, 0))
     with pytest.raises(TuteeError, match="Name one with --student"):
         anatomy_of(nn.Conv2d(1, 1, 1))
+    with pytest.raises(TuteeError, match="Name one with --student"), torch.device("meta"):
+        anatomy_of(transformers.SwinModel(transformers.SwinConfig()))
 
 
 def test_a_width_must_hold_whole_heads():

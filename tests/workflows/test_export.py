@@ -65,3 +65,11 @@ def test_a_file_that_disagrees_is_not_written_and_no_file_is_lost(teacher, monke
     torch.save({}, "mine.onnx")
     with pytest.raises(TuteeError, match="Tutee did not write it"):
         tutee.export(result, "mine.onnx", data=x, overwrite=True)
+
+
+def test_a_file_that_loses_a_rare_class_disagrees(teacher, monkeypatch):
+    x, y = blobs(1000, spread=0.1)
+    x = torch.cat([x[y < 3], x[y == 3][:8]])
+    monkeypatch.setattr(onnx, "runner", lambda path: lambda feed: teacher(feed["x"]) - torch.tensor([0, 0, 0, 99]))
+    with pytest.raises(TuteeError, match=r"same answers for 3: 0\.0%"):
+        tutee.export(teacher, "model.onnx", data=x, int8=True)

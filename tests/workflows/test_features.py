@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import QUICK, blobs, mlp, same_weights, sentences, text_model
+from helpers import QUICK, blobs, mlp, same_weights, sentences, text_model, trained
 from safetensors.torch import load_file
 from torch import nn
 from vision_helpers import convnet, image_model
@@ -12,6 +12,7 @@ from tutee import TuteeError
 from tutee.engine.optimizers import Updater
 from tutee.models.taps import Outline, Tap, recording
 from tutee.objectives.features import WithFeatures
+from tutee.workflows import run_file
 
 TEXT = QUICK | {"steps": 30, "teacher_weight": 1, "validation_share": 0}
 
@@ -23,7 +24,7 @@ def objectives(monkeypatch):
 
     def noting(self, batch):
         terms = forward(self, batch)
-        seen.setdefault(self, []).append({name: term.item() / len(batch.rows) for name, term in terms.items()})
+        seen.setdefault(self, []).append({name: term.item() / len(batch[0].rows) for name, term in terms.items()})
         return terms
 
     monkeypatch.setattr(WithFeatures, "forward", noting)
@@ -72,8 +73,8 @@ def test_adapters_train_and_survive_a_kill_and_micro_batches_change_nothing(teac
     given = {"data": blobs(200), "features": {"fitnet": [("1", "1")]}, **QUICK, "steps": 20}
     whole = tutee.distill(teacher, mlp(), **given).student
     untrained = tutee.distill(teacher, mlp(), **given | {"steps": 1, "learning_rate": 1e-9}).student
-    trained, fresh = (objective.matches for objective in objectives)
-    assert not torch.allclose(trained[0].adapter.weight, fresh[0].adapter.weight, atol=1e-3)
+    learnt, fresh = (objective.matches for objective in objectives)
+    assert not torch.allclose(learnt[0].adapter.weight, fresh[0].adapter.weight, atol=1e-3)
     assert not same_weights(whole, untrained)
     split = tutee.distill(teacher, mlp(), micro_batch_size=50, **given).student
     assert torch.allclose(split[0].weight, whole[0].weight, atol=1e-4)
@@ -153,3 +154,32 @@ def test_an_mlp_is_cut_when_a_size_is_asked_for(teacher):
     result = tutee.distill(teacher, data=blobs(300), student_width=8, out="out", **QUICK)
     assert result.student[0].out_features == 8 and result.report["models"]["student"]["score"] > 0.9
     assert same_weights(tutee.load("out"), result.student)
+
+
+def test_a_run_that_dropped_its_teacher_repeats():
+    x, y = blobs(200)
+    teacher = trained(mlp(32), x, (y + 1) % 4)
+    result = tutee.distill(teacher, mlp(), data=(x, y), features="fitnet", out="out", **QUICK)
+    assert result.report["teacher_weight"] == 0
+    again = tutee.train("out/run.yaml", teacher=teacher, student=mlp(), data=(x, y), out="again")
+    assert same_weights(again.student, result.student)
+
+
+def test_torchs_own_transformer_is_read_with_padding():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 2).eval()
+    with torch.no_grad(), recording(model, [Tap("layers.0")]) as read:
+        model(torch.randn(2, 3, 8), src_key_padding_mask=torch.tensor([[False] * 3, [False, False, True]]))
+    assert read[Tap("layers.0")].shape == (2, 3, 8) and torch.backends.mha.get_fastpath_enabled()
+
+
+def test_a_map_with_as_many_channels_as_rows_keeps_its_axes():
+    model = convnet().eval()
+    assert Outline(model, lambda: model(torch.randn(2, 3, 8, 12))).arranged(torch.ones(2, 8, 8, 12)).shape[3] == 12
+
+
+def test_a_run_file_of_the_first_version_keeps_the_first_layers(text_teacher):
+    resolved = "task: text-classification\nmixtures: 0\nwarmup: 0.06\nprecision: fp32\nteacher_precision: fp32\n"
+    Path("run.yaml").write_text(f"{resolved}student_layers: 3\nsteps: 1\n")
+    assert run_file.read("run.yaml")["kept_layers"] == [0, 1, 2]
+    result = tutee.train("run.yaml", teacher=text_teacher, data=sentences(50).text)
+    assert result.recipe["kept_layers"] == [0, 1, 2]

@@ -200,3 +200,29 @@ def test_a_backbones_student_lives_in_its_space(photos, tmp_path, student):
     code, names = (tmp_path / "out/README.md").read_text().split("```python")[1].split("```")[0], {}
     exec(code.replace('"."', '"out"'), names)
     assert np.allclose(tutee.predict("out", "photo.jpg")[0]["embedding"], names["vector"].detach()[0], atol=1e-4)
+
+
+class LeNet(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.convolution, self.head = torch.nn.Conv2d(3, 4, 3), torch.nn.Linear(4 * 6 * 6, 3)
+
+    def forward(self, x):
+        return self.head(self.convolution(x).view(len(x), -1))
+
+
+def test_models_written_in_the_usual_ways_train_and_are_judged_at_their_size(photos):
+    teacher, sizes = convnet(), set()
+    teacher[0].register_forward_pre_hook(lambda _, given: sizes.add(given[0].shape[2:]))
+    given = {"data": photos, "labels": COLOURS, "image_size": 8, "teacher_weight": 0.5, **QUICK}
+    result = tutee.distill(teacher, LeNet(), **given)
+    tutee.evaluate(result, photos, teacher)
+    assert sizes == {(8, 8)}
+    grey = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 3))
+    assert not same_weights(tutee.distill(teacher, grey, validation_share=0, **given).student, grey)
+
+
+def test_an_image_beside_other_columns_is_left_to_the_users_options():
+    rows = [{"image": picture("red", n), "text": "a", "label": 0} for n in range(3)]
+    for reader in (Reader(set(), keep_items=True), Reader(set(), wants_columns=True)):
+        assert "text" in reader.read(rows, "data").content

@@ -120,3 +120,34 @@ def test_a_regressor_that_ranks_backwards_is_not_used(reranker):
     assert tutee.distill(reranker, data=rows, student_layers=1, **QUICK).report["teacher_weight"] == 0
     with pytest.raises(TuteeError, match="row 3: the score 'high' is not a number"):
         tutee.evaluate(reranker, rows.assign(label=[1, 0, None, "high"] * 75))
+
+
+def test_few_relevant_passages_or_only_those_do_not_discredit_a_reranker(reranker):
+    rows = ranked(1500)
+    scores = np.array([line["score"] for line in tutee.predict(reranker, rows)])
+    for labels, weight in ((1 * (scores >= np.quantile(scores, 0.99)), 0.5), (1, 1)):
+        result = tutee.distill(reranker, data=rows.assign(label=labels), student_layers=1, **QUICK | {"steps": 1})
+        assert result.report["teacher_weight"] == weight
+
+
+@pytest.mark.parametrize("as_object", [False, True])
+def test_a_rerankers_student_is_squashed_only_where_its_teacher_is(reranker, text_student, as_object):
+    from sentence_transformers import CrossEncoder
+
+    for part in reranker:
+        part.save_pretrained("bare")
+    teacher = CrossEncoder("bare", activation_fn=torch.nn.Identity())
+    teacher.save("teacher")
+    result = tutee.distill(
+        teacher if as_object else "teacher", text_student, data=ranked(60), out="out", **QUICK | {"steps": 1}
+    )
+    assert isinstance(CrossEncoder("out").activation_fn, torch.nn.Identity)
+    assert result.student.config.problem_type == reranker[0].config.problem_type
+
+
+def test_queries_alone_are_enough_and_predict_agrees_with_evaluate(embedder):
+    result = tutee.distill(embedder, data=pd.DataFrame({"query": texts(80)}), student_layers=1, **QUICK | {"steps": 2})
+    assert result.report["metric"] == "recall@10"
+    pairs = pd.DataFrame({"sentence1": texts(30, 1), "sentence2": texts(30, 2)})
+    pairs["score"] = [line["similarity"] for line in tutee.predict(result, pairs)]
+    assert tutee.evaluate(result, pairs)["models"]["student"]["score"] > 0.999

@@ -111,6 +111,8 @@ def test_every_form_of_a_file_gives_one_result(tagger):
         "lists.csv": pd.DataFrame(rows).to_csv(),
         "arrays.csv": pd.DataFrame(rows).map(np.array).to_csv(index=False),
         "spaces.csv": pd.DataFrame(rows).map(" ".join).to_csv(index=False),
+        "spaces.tsv": pd.DataFrame(rows).map(" ".join).to_csv(index=False, sep="\t"),
+        "words.csv": pd.DataFrame(rows).explode(["tokens", "ner_tags"]).to_csv(index_label="sentence_id"),
     }
     expected = f1(tagger, rows)
     for name, content in forms.items():
@@ -150,3 +152,20 @@ def test_a_teacher_that_the_labels_contradict_is_not_used(tagger):
     report = tutee.distill(tagger, data=rows, student_layers=2, **QUICK).report
     assert (report["teacher_weight"], report["delivered"]) == (0, "control")
     assert report["models"]["student"]["score"] > report["models"]["teacher"]["score"] + 0.3
+
+
+def test_text_in_brackets_is_text(tagger):
+    lines = tutee.predict(tagger, ["[1] so good [2]", '["a" so]'])
+    assert [len(line["tokens"]) for line in lines] == [8, 6]
+
+
+def test_a_run_names_unnamed_classes_and_its_columns_are_remembered(tagger):
+    from transformers import AutoModelForTokenClassification, AutoTokenizer
+
+    model = AutoModelForTokenClassification.from_pretrained(tagger, id2label={n: f"LABEL_{n}" for n in range(5)})
+    rows = [{"toks": row["tokens"], "gold": row["ner_tags"], "text": "other"} for row in tagged(60)]
+    given = {"labels": TAGS, "text_column": "toks", "label_column": "gold", "student_layers": 2, **QUICK, "steps": 1}
+    result = tutee.distill((model, AutoTokenizer.from_pretrained(tagger)), data=rows, **given)
+    assert result.report["models"]["teacher"]["score"] > 0.7 and result.student.config.id2label[1] == TAGS[1]
+    assert tutee.predict(result, rows)[0]["tokens"] == rows[0]["toks"]
+    assert "f1" in f1(result, rows)

@@ -64,6 +64,8 @@ class Reader:
     group_key: str | None = None
     keep_items: bool = False
     """The user collates, so rows need not stack."""
+    wants_columns: bool = False
+    """The user named the columns to read, so a column of images is not the input."""
     words: bool = False
     """Rows are sentences to tag, so a .txt or .tsv file may be in CoNLL's form, and a list of texts is one row."""
 
@@ -226,7 +228,8 @@ class Reader:
             raise TuteeError(f"{name} needs columns of one length. It has: {listed(sizes.items()) or 'none'}.")
         label = self._label_key(columns)
         firsts = [next(iter(cells)) for key, cells in columns.items() if key not in (label, self.group_key)]
-        if shown := next((cells for cells in columns.values() if as_picture(next(iter(cells)), name)), None):
+        shown = next((cells for cells in columns.values() if as_picture(next(iter(cells)), name)), None)
+        if shown is not None and not self.wants_columns and not (self.keep_items and len(firsts) > 1):
             names = [f"{name}, row {row}" for row in range(len(shown))]
             pictures = [as_picture(cell, own) or Picture(b"", own) for cell, own in zip(shown, names, strict=True)]
             labels = [None] * len(shown) if label is None else _label_list(columns[label])

@@ -21,7 +21,10 @@ _CJK, _MARKS = (
     "\u0300-\u036f\u0591-\u05c7\u064b-\u065f\u0900-\u0963\u0980-\u0dff\u0e31-\u0e4e",
 )
 WORD = re.compile(rf"[{_CJK}]|(?:[^\W{_CJK}]|[{_MARKS}])+|\S")
-TAG = re.compile(r"O|[BIESLU][-_]\S+")
+TAG = re.compile(
+    r"O|[BIESLU][-_]\S+|ADJ|AD[PV]|AUX|[CS]CONJ|DET|NOUN|PRON|PROPN|PUNCT|VERB|NN[PS]?|VB[DGNPZ]?|DT|IN|JJ"
+)
+ITEM = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|\d++"""
 DOCUMENT = "-DOCSTART-"
 MAX_WORDS = 100_000
 
@@ -72,10 +75,17 @@ class Words(Inputs):
         return shorten(" ".join(self.take(np.array([row])).words), 400)
 
 
+def _cells(line: str) -> list[str]:
+    return [cell.strip() for cell in line.rstrip("\t ").split("\t")] if "\t" in line.strip() else line.split()
+
+
 def is_conll(text: str) -> bool:
-    """For a .txt file, which may as well hold a sentence a line."""
-    lines = [line.split() for line in text[:20_000].split("\n")[:-1] if line.strip() and not line.startswith("# ")]
-    return sum(len(line) > 1 and bool(TAG.fullmatch(line[-1])) for line in lines) > len(lines) / 2
+    """For a .txt or .tsv file, which may as well hold a sentence a line."""
+    lines = [_cells(line) for line in text[:20_000].split("\n") if line.strip() and not line.startswith("# ")]
+    return (
+        sum(len(cells) > 1 and " " not in cells[0] and bool(TAG.fullmatch(cells[-1])) for cells in lines)
+        > len(lines) / 2
+    )
 
 
 def parse_conll(text: str, name: str) -> tuple[pd.DataFrame, list[int]]:
@@ -83,7 +93,7 @@ def parse_conll(text: str, name: str) -> tuple[pd.DataFrame, list[int]]:
     rows: list[dict[str, Any]] = []
     lines, document, columns, opens = [], 0, 0, True
     for number, line in enumerate(text.split("\n"), 1):
-        cells = [cell.strip() for cell in line.rstrip("\t ").split("\t")] if "\t" in line.strip() else line.split()
+        cells = _cells(line)
         if not line.strip() or cells[0] == DOCUMENT:
             document, opens = document + bool(line.strip()), True
             continue
@@ -111,12 +121,10 @@ def as_list(cell: Any) -> list[Any] | None:
         return [part.item() if isinstance(part, np.generic) else part for part in cell]
     if not isinstance(cell, str):
         return [] if pd.isna(cell) else None
-    if not re.fullmatch(r"\[\s*(['\"\d].*)?\]", cell.strip(), re.S):
+    if not re.fullmatch(rf"\[\s*+(?:(?:{ITEM})[,\s]*+)*+\]", cell.strip()):
         return None
-    try:
-        # NumPy writes no commas, and Python would join its words into one.
-        quoted = re.findall(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|\d+""", cell)
-        return list(map(ast.literal_eval, quoted))
+    try:  # item by item, since NumPy writes no commas, and Python would join its words into one
+        return list(map(ast.literal_eval, re.findall(ITEM, cell)))
     except (ValueError, SyntaxError):
         return None
 

@@ -9,7 +9,7 @@ RIDGE = 0.01
 @torch.no_grad()
 def fitted_linear(inputs: Tensor, outputs: Tensor) -> nn.Linear:
     """By ridge regression on (samples, width) each. The fewer the samples, the stronger the ridge."""
-    x, y = (values.to("cpu", torch.float64) for values in (inputs, outputs))
+    x, y = (values.cpu().double() for values in (inputs, outputs))
     centred = x - x.mean(0)
     moments = centred.T @ centred
     moments.diagonal().add_(moments.diagonal().mean() * (RIDGE + 0.1 * x.shape[1] / len(x)) + 1e-9)

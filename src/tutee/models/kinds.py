@@ -28,7 +28,7 @@ HEADS = {
 }
 
 
-def _stored(source: str, name: str) -> Any:
+def stored_json(source: str, name: str) -> Any:
     """Read without transformers, which takes seconds to import. Loading reports what is wrong with it."""
     try:
         return json.loads(
@@ -40,9 +40,9 @@ def _stored(source: str, name: str) -> Any:
 
 def stored_config(source: str) -> dict[str, Any]:
     path = config_file(source)
-    if Path(source).is_dir() and isinstance(adapter := _stored(source, ADAPTER), dict):
+    if Path(source).is_dir() and isinstance(adapter := stored_json(source, ADAPTER), dict):
         return stored_config(str(adapter.get("base_model_name_or_path")))
-    config = _stored(str(path.parent), path.name) if path else _stored(source, "config.json")
+    config = stored_json(str(path.parent), path.name) if path else stored_json(source, "config.json")
     return config if isinstance(config, dict) else {}
 
 
@@ -79,7 +79,7 @@ def kind_of(source: Any) -> str | None:
 
 
 def _pools(source: str) -> bool:
-    return "Pooling" in str(_stored(source, "modules.json"))
+    return "Pooling" in str(stored_json(source, "modules.json"))
 
 
 def config_file(source: Any) -> Path | None:

@@ -26,3 +26,15 @@ def load(source: Any, trust: bool, spare_tokenizer: Any = None) -> Any:
                 part.save_pretrained(folder)
             source = folder
         return SentenceTransformer(source, device="cpu", trust_remote_code=trust).eval()
+
+
+def note_activation(model: Any, settings: Any) -> None:
+    """Put what a `CrossEncoder` applies to the scores into the model's config, where the library also looks."""
+    if isinstance(settings, dict) and settings.get("activation_fn"):
+        model.config.sentence_transformers = {"activation_fn": settings["activation_fn"]}
+
+
+def cross_encoder_parts(whole: Any) -> tuple[Any, Any]:
+    model, kind = copy.deepcopy(whole.model), type(whole.activation_fn)
+    note_activation(model, {"activation_fn": f"{kind.__module__}.{kind.__name__}"})
+    return model, whole.tokenizer

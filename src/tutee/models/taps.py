@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from tutee.errors import TuteeError
+
 
 class Attended(NamedTuple):
     """What an attention was given: (rows, heads, tokens, size) each, after any rotary embedding."""
@@ -87,6 +89,9 @@ def recording(model: nn.Module, taps: Collection[Tap], then_stop: bool = False) 
             keep(tap, given)
 
     with ExitStack() as hooks, suppress(_Enough):
+        # On its fast path, torch's own transformer passes nested tensors from layer to layer.
+        hooks.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+        torch.backends.mha.set_fastpath_enabled(False)
         for tap in set(taps):
             module = model.get_submodule(tap.path)
             hooks.enter_context(module.register_forward_hook(partial(leave, tap)))
@@ -108,6 +113,8 @@ class Outline:
 
     def __init__(self, model: nn.Module, run: Callable[[], Any]) -> None:
         self.modules = dict(model.named_modules())
+        if any(isinstance(module, torch.jit.ScriptModule) for module in self.modules.values()):
+            raise TuteeError("--features cannot read the layers of a TorchScript model. Give the plain module.")
         self.calls: list[_Call] = []
         self.attending: set[str] = set()
         running: list[tuple[str, tuple[int, ...]]] = []
@@ -132,8 +139,15 @@ class Outline:
         kinds = {type(module) for module in self.modules.values()}
         self.channels_first = nn.Conv1d in kinds and not kinds & {nn.Embedding, nn.LayerNorm}
         """Its outputs of three axes are (rows, channels, length), not (rows, tokens, width)."""
+        self._normalised = {m.normalized_shape for m in self.modules.values() if isinstance(m, nn.LayerNorm)}
         self.blocks = self._layers() or self._stages() or self._activations()
         self.embeddings = next((path for path in self.shapes if path.rpartition(".")[2] == "embeddings"), None)
+
+    def arranged(self, x: Tensor) -> Tensor:
+        """An output as (rows, width), (rows, tokens, width) or (rows, channels, height, width)."""
+        x = x[..., None] if self.channels_first and x.ndim == 3 else x.flatten(3) if x.ndim > 4 else x
+        channels_last = x.ndim == 4 and x.shape[1] == x.shape[2] != x.shape[3] and x.shape[3:] in self._normalised
+        return x.movedim(3, 1) if channels_last else x
 
     def _layers(self) -> list[str]:
         """The last outermost list of modules that turn tokens into tokens, which is a decoder's if there is one."""

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from tutee.losses import attention_kl, attention_transfer, cosine_loss, hint_los
 from tutee.losses.features import same_grid
 from tutee.models.adapters import fitted_linear
 from tutee.models.hardware import Arithmetic
-from tutee.models.taps import Attended, Tap, recording
+from tutee.models.taps import Attended, Outline, Tap, recording
 from tutee.objectives.pairing import LayerPair
 
 MAX_RELATION_HEADS = 12
@@ -39,10 +39,10 @@ class Tutor:
     """Both models read the same tokens, or no text."""
     same_space: bool
     """The student is cut from the teacher, so states of one width can be compared as they are."""
-    channels_first: tuple[bool, bool] = (False, False)
+    outlines: Sequence[Outline]
+    """The student's and the teacher's."""
 
-    def read(self, batch: Any) -> Side:
-        call, mask = self.reading(batch)
+    def read(self, call: Callable[[], Any], mask: Tensor | None) -> Side:
         with torch.no_grad(), recording(self.model, [pair.teacher for pair in self.pairs], then_stop=True) as read:
             call()
         return Side(read, mask)
@@ -67,7 +67,7 @@ class Match(nn.Module):
 
     def __init__(self, pair: LayerPair, tutor: Tutor, own: Side, theirs: Side) -> None:
         super().__init__()
-        self.pair, self.channels_first = pair, tutor.channels_first
+        self.pair, self.outlines = pair, tutor.outlines
         if pair.kind not in ("fitnet", "hidden"):
             return
         x, y = self._outputs(own, theirs)
@@ -83,14 +83,8 @@ class Match(nn.Module):
             self.adapter = fitted_linear(x, y)
 
     def _outputs(self, own: Side, theirs: Side) -> list[Tensor]:
-        """As (rows, width), (rows, tokens, width) or (rows, channels, height, width)."""
-        outputs = []
-        for x, lengthwise in zip(
-            (own.read[self.pair.student], theirs.read[self.pair.teacher]), self.channels_first, strict=True
-        ):
-            x = x[..., None] if lengthwise and x.ndim == 3 else x.flatten(3) if x.ndim > 4 else x
-            outputs.append(x.movedim(3, 1) if x.ndim == 4 and x.shape[1] == x.shape[2] != x.shape[3] else x)
-        return outputs
+        outputs = own.read[self.pair.student], theirs.read[self.pair.teacher]
+        return [outline.arranged(x) for outline, x in zip(self.outlines, outputs, strict=True)]
 
     def _states(self, own: Side, theirs: Side) -> tuple[Tensor, Tensor, Tensor | None]:
         x, y = self._outputs(own, theirs)
@@ -145,7 +139,7 @@ class WithFeatures(Objective):
         self.weights = inner.weights | dict.fromkeys(self.kinds, strength / len(self.kinds))
         inner.train()
         with arithmetic.active():
-            terms, own, theirs = self._read(next(iter(sample.batches)))
+            terms, own, theirs = self._read(*next(self._paired(sample)))
         self.matches = nn.ModuleList(Match(pair, tutor, own, theirs) for pair in tutor.pairs)
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
 
@@ -160,10 +154,13 @@ class WithFeatures(Objective):
         balance = [rest / own if own > 1e-6 * rest else 1.0 for own in pulls]
         self.register_buffer("balance", torch.tensor(balance, device=arithmetic.device))
 
-    def _read(self, batch: Any) -> tuple[dict[str, Tensor], Side, Side]:
+    def _paired(self, step: Step) -> Iterator[tuple[Any, Any]]:
+        return ((batch, self.tutor.reading(batch)) for batch in step.batches)
+
+    def _read(self, batch: Any, reading: Any) -> tuple[dict[str, Tensor], Side, Side]:
         with recording(self._model[0], [pair.student for pair in self.tutor.pairs]) as read:
             terms = self.inner(batch)
-        return terms, Side(read, self.mask(batch)), self.tutor.read(batch)
+        return terms, Side(read, self.mask(batch)), self.tutor.read(*reading)
 
     def _matched(self, own: Side, theirs: Side) -> dict[str, Tensor]:
         sums: dict[str, Any] = defaultdict(float)
@@ -173,10 +170,11 @@ class WithFeatures(Objective):
 
     def prepare(self, step: int) -> Step:
         own = self.inner.prepare(step)
-        return own._replace(counts=own.counts | dict.fromkeys(self.kinds, own.rows))
+        batches = list(self._paired(own)) if self.prefetches else self._paired(own)
+        return Step(batches, own.counts | dict.fromkeys(self.kinds, own.rows), own.rows)
 
     def forward(self, batch: Any) -> dict[str, Tensor]:
-        terms, own, theirs = self._read(batch)
+        terms, own, theirs = self._read(*batch)
         with torch.autocast(self.balance.device.type, enabled=False):
             matched = self._matched(own, theirs)
         return terms | {kind: matched[kind] * weight for kind, weight in zip(self.kinds, self.balance, strict=True)}

@@ -158,7 +158,7 @@ class _Stack(_Configured):
             name = next((name for name in DECODER_DEPTHS if hasattr(config, name) and model.can_generate()), "")
             stacks = {path: stack for path, stack in stacks.items() if "decoder" in path}
         found = [path for path, stack in stacks.items() if len(stack) == getattr(config, name, None)]
-        return cls(model, found[0], name) if len(found) == 1 else None
+        return cls(model, found[0], name) if len(found) == 1 and not hasattr(config, "depths") else None
 
     def view(self, layers: Sequence[int]) -> Any:
         student = self._copy_without([layer for index, layer in enumerate(self.stack) if index not in layers])

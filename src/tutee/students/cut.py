@@ -105,24 +105,24 @@ class _Narrowing:
 
     def _refit(self, path: str) -> None:
         """What the dropped inputs gave is put on the kept ones and the bias, as far as least squares can tell it."""
-        module, axis, moments = self.modules[path], self.readers[path], self.moments.pop(path).double()
-        weight, bias = module.weight.detach().movedim(axis, 0), getattr(module, "bias", None)
+        module, axis, moments = self.modules[path], self.readers[path], self.moments.pop(path).cpu().double()
+        weight, bias = module.weight.detach().cpu().movedim(axis, 0), getattr(module, "bias", None)
         inputs = self._kept(self.rules[path].reads, len(weight), self.sizes[f"{path}.weight"][axis])
-        kept = torch.cat([inputs, torch.tensor([len(weight)])]).to(weight.device)
+        kept = torch.cat([inputs, torch.tensor([len(weight)])])
         lost = nn.functional.pad(weight.double(), (0, 0, 0, 1)).index_fill(0, kept, 0)
         known = moments[kept][:, kept]
         known.diagonal().add_(RIDGE * known.diagonal().median() + 1e-9)
         gain = torch.linalg.solve(known, moments[kept] @ lost).to(weight.dtype)
         self.refitted = {f"{path}.weight": weight.index_add(0, kept[:-1], gain[:-1]).movedim(0, axis)}
         if bias is not None:
-            self.refitted[f"{path}.bias"] = bias.detach() + gain[-1]
+            self.refitted[f"{path}.bias"] = bias.detach().cpu() + gain[-1]
 
     def narrowed(self, name: str, tensor: Tensor) -> Tensor:
         path = name.rpartition(".")[0]
         # An output layer that is the embeddings must stay them.
         if path in self.moments and not self._is_tied(path):
             self._refit(path)
-        tensor, rule = self.refitted.get(name, tensor), self.rules[path]
+        tensor, rule = self.refitted.get(name, tensor).to(tensor.device), self.rules[path]
         for axis, (size, new_size) in enumerate(zip(tensor.shape, self.sizes[name], strict=True)):
             if new_size < size:
                 reads = name.endswith(".weight") and axis == self.readers.get(path)

@@ -2,8 +2,10 @@
 
 import inspect
 import json
+import math
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -53,8 +55,9 @@ class ModuleClassifier(Network):
 
     def _look(self) -> Look:
         """A timm model states its size and normalisation. Any other reads values from 0 to 1."""
-        first = next((module for module in self.model.modules() if isinstance(module, nn.Conv2d)), None)
-        channels = 1 if first and first.in_channels == 1 else 3
+        first = next((module for module in self.model.modules() if isinstance(module, nn.Conv2d | nn.Linear)), None)
+        pixels = math.prod(self.image_size or (0,))
+        channels = 1 if getattr(first, "in_channels", 0) == 1 or getattr(first, "in_features", -1) == pixels else 3
         if getattr(self.model, "pretrained_cfg", None):
             from timm import data
 
@@ -66,10 +69,20 @@ class ModuleClassifier(Network):
             raise TuteeError(f"The images differ in size, and {self.name} states none. Give --image-size or --collate.")
         return Look(scaled_to(self.image_size), channels)
 
+    def _pixels(self, images: Images) -> Slices:
+        """With channels last in memory, which is faster, unless the model's code cannot take that."""
+        slices = Slices.of_images(images, self._look(), self.device)
+        try:
+            with torch.no_grad():
+                self.eval()(slices.take(np.zeros(2, int)))
+        except TuteeError:
+            return replace(slices, taking=lambda rows: slices.take(rows).clone(memory_format=torch.contiguous_format))
+        return slices
+
     def encode(self, inputs: Inputs) -> Slices:
         collate, device = self.collate, self.device
         if collate is None and isinstance(inputs, Images):
-            return Slices.of_images(inputs, self._look(), device)
+            return self._pixels(inputs)
         if collate is None:
             return Slices.of(inputs.tensors(), device)
         from accelerate.utils import send_to_device

@@ -72,6 +72,11 @@ class Network(nn.Module, Predictor):
     def usage(self) -> str:
         """Python that loads and runs the saved model without Tutee, from the folder named `folder`."""
 
+    def copied_to(self, device: torch.device) -> Self:
+        other = copy.deepcopy(self).to(device)
+        other.device = device
+        return other
+
     def whole(self) -> Any:
         """The model as its own library has it."""
         return self.model

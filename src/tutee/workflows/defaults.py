@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from tutee.data.batching import Sampler
+from tutee.errors import TuteeError
 from tutee.options import TrainOptions
 from tutee.tasks.network import Network, Pretrained
 from tutee.tasks.text import TextNetwork
@@ -50,6 +51,8 @@ def recipe_defaults(
         epochs = np.clip(900 / math.sqrt(rows), 2, 20) * (3 if is_small(student) else 1)
         usual = math.ceil(epochs * Sampler(labelled, unlabelled, batch_size, 0).steps_per_epoch)
         steps = options.steps or max(usual, SMALL_MODEL_STEPS if is_small(student) else MIN_STEPS)
+    if options.flip and options.views == 1:
+        raise TuteeError("--flip mirrors crops, and one view has none. Give --views 2 or more.")
     views = math.ceil(steps * min(batch_size, rows) / rows / VISITS_A_VIEW)
     return {
         "views": (options.views or int(np.clip(views, 2, MAX_VIEWS))) if student.reads_images else None,

@@ -14,7 +14,7 @@ from torch import Tensor
 from tutee import progress
 from tutee.data.inputs import Inputs
 from tutee.errors import TuteeError
-from tutee.metrics import correct, predictions
+from tutee.metrics import class_counts, correct, predictions
 from tutee.models import onnx
 from tutee.models.latency import median_ms
 from tutee.options import ENCODERS, IMAGE_VECTORS, LANGUAGE_MODELS, TEXT_VECTORS, ExportOptions
@@ -27,7 +27,7 @@ from tutee.workflows.predict import its_run, open_scene
 from tutee.workflows.run_file import PYTHON_OBJECT
 from tutee.workflows.teaching import all_outputs
 
-CHECKED_ROWS, CALIBRATION_BATCHES = 1000, 8
+CHECKED_ROWS, CALIBRATION_BATCHES, RARE_ROWS = 1000, 8, 5
 LEAST_AGREEMENT = {False: 0.999, True: 0.97}
 EXACT_WITHIN = 1e-3
 
@@ -92,9 +92,12 @@ def _open(options: ExportOptions) -> tuple[str, Network, Inputs, Agreement]:
     network.classes = classes.classes
 
     def agreement(first: np.ndarray, second: np.ndarray) -> tuple[str, float]:
-        return "same answers", float(
-            correct(*(predictions(own, classes.multi_label) for own in (first, second))).mean()
-        )
+        """A rare class could be lost whole within the share that may differ."""
+        found, expected = (predictions(own, classes.multi_label) for own in (first, second))
+        hits, rows, _ = (own[0] for own in class_counts(expected, found, first.shape[1], np.ones((1, len(found)))))
+        if len(lost := np.flatnonzero((rows >= RARE_ROWS) & (hits < rows / 2))):
+            return f"same answers for {classes.classes[lost[0]]}", float(hits[lost[0]] / rows[lost[0]])
+        return "same answers", float(correct(found, expected).mean())
 
     return classes.task, network, _some(classes.rows.inputs, classes.rows.keys), agreement
 

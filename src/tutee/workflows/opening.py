@@ -62,7 +62,8 @@ class Named:
             model = given.student
             model = copy.deepcopy(model).merge_and_unload() if hasattr(model, "merge_and_unload") else model
             return cls(option, given.report["models"]["student"]["name"], (model, given.tokenizer))
-        return cls(option, given, specs.model(given, option))
+        found = specs.model(given, option)
+        return cls(option, given, sentences.cross_encoder_parts(found) if kinds.is_a(found, "CrossEncoder") else found)
 
     @property
     def name(self) -> str:
@@ -96,7 +97,7 @@ class Named:
         """A transformers model for the task. A student that has no tokenizer or processor takes its `teacher`'s."""
         found, trained, trust = self.found, self.option != "student", options.trust_remote_code
         if isinstance(found, NETWORKS[task]):
-            return copy.deepcopy(found)
+            return found.copied_to(device)
         images = (IMAGE, IMAGE_VECTORS)
         if self.task and (self.task in images) != (task in images):
             raise TuteeError(f"{self.name} reads {'text, not images' if task in images else 'images, not text'}.")
@@ -118,13 +119,15 @@ class Named:
         model, tokenizer = hub.load(found, trained=trained, trust_remote_code=trust, spare_tokenizer=spare, head=head)
         if trained and task == TEXT and model.config.num_labels == 1:
             raise TuteeError(f"{self.name} has one output, so it is a regressor or a ranker, not a classifier.")
+        if task == REGRESSION and isinstance(found, str):
+            sentences.note_activation(model, kinds.stored_json(found, "config_sentence_transformers.json"))
         return NETWORKS[task](model, tokenizer, self.name, device, options.max_length)
 
     def open(self, options: RunOptions, device: torch.device, task: str | None, teacher: Any = None) -> Predictor:
         """A classifier. The user's torch objects are copied, so they stay as they were."""
         found = self.found
         if isinstance(found, Network):
-            return copy.deepcopy(found)
+            return found.copied_to(device)
         if self.is_transformers and task in (TEXT, IMAGE):
             return self.pretrained(task, options, device, teacher)
         if self.is_transformers and not isinstance(found, nn.Module):

@@ -9,7 +9,7 @@ from tutee.workflows import run_file
 from tutee.workflows.output import Output
 
 MEASURED = (
-    *("student_layers", "kept_layers", "student_width", "student_units"),
+    *("kept_layers", "student_width", "student_units"),
     *("teacher_cache", "teacher_precision", "precision", "optimizer"),
 )
 """Options that the machine helps to decide, and that a resumed run therefore takes over."""
@@ -34,6 +34,8 @@ def begin(
     output: Output | None, plan: Plan, resolved: TrainOptions, weighing: dict[str, Any], fresh: bool
 ) -> dict[str, Any]:
     """The content of run.yaml. A `fresh` run also writes down all that a resumed one must take over."""
+    if resolved.teacher_weight == 0:
+        resolved = resolved.replace(features=None, feature_weight=None)
     recipe = run_file.plain(resolved, resolved.applicable(plan.cases))
     del recipe["overwrite"], recipe["quiet"]
     if output and fresh:
@@ -49,6 +51,7 @@ def recall(output: Output | None, plan: Plan) -> tuple[dict[str, Any], dict[str,
     earlier = output.unfinished_run() if output else {}
     if not output or not earlier:
         return {}, None
+    earlier["resolved"] = run_file.migrated(earlier["resolved"])
     asked, before = _deciding(plan.asked), earlier["asked"]
     changed = [f"{flag(n)} {before.get(n, 'left out')}" for n in asked | before if asked.get(n) != before.get(n)]
     useful = plan.asked.applicable(plan.cases)

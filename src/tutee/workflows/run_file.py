@@ -28,7 +28,17 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
     names = [key.value.replace("-", "_") for key, _ in tree.value]
     if twice := next((name for name in names if names.count(name) > 1), None):
         raise TuteeError(f"{path} gives {twice} twice. Remove one.")
-    return {name: value for name, value in zip(names, values.values(), strict=True) if value not in ("", "~", "null")}
+    pairs = zip(names, values.values(), strict=True)
+    return migrated({name: value for name, value in pairs if value not in ("", "~", "null")})
+
+
+def migrated(values: dict[str, Any]) -> dict[str, Any]:
+    """Only 0.1.0 wrote `student_layers` among the resolved options, and it meant the first layers."""
+    count = str(values.get("student_layers"))
+    if values.keys() >= {"task", "mixtures", "warmup", "precision", "teacher_precision"} and count.isdigit():
+        values = {name: value for name, value in values.items() if name != "student_layers"}
+        return values | {"kept_layers": list(range(min(int(count), 10_000)))}
+    return values
 
 
 def merged(path: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> dict[str, Any]:

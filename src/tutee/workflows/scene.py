@@ -53,6 +53,7 @@ class Scene:
         """
         self.options, self.device = options, choose_device(options.device)
         self.notes: list[str] = []
+        self._image_size = options.image_size or int((recipe or {}).get("image_size", 0))
         named = [*([model] if model else []), *teachers]
         # transformers takes seconds to load a model, so a fault in the data is found first.
         light = [None if n.is_transformers else n.open(options, self.device, None) for n in named]
@@ -99,11 +100,13 @@ class Scene:
         self._cached: dict[int, CachedTeacher] = {}
 
     def introduce(self, model: Predictor) -> None:
-        """Tell a plain module that its rows are images, and their size."""
+        """Tell a plain module that its rows are images, and their size. A timm teacher keeps its own."""
         if isinstance(model, ModuleClassifier) and isinstance(self.rows.inputs, Images):
-            sizes, side = {picture.size for picture in self.rows.inputs.pictures}, self.options.image_size
-            usual = sizes.pop() if len(sizes) == 1 and not getattr(model.model, "pretrained_cfg", None) else None
-            model.reads_images, model.image_size = True, (side, side) if side else model.image_size or usual
+            sizes, side = {picture.size for picture in self.rows.inputs.pictures}, self._image_size
+            states_size = bool(getattr(model.model, "pretrained_cfg", None))
+            usual = sizes.pop() if len(sizes) == 1 and not states_size else None
+            resized = side and not (states_size and model in self.teachers)
+            model.reads_images, model.image_size = True, (side, side) if resized else model.image_size or usual
 
     def note(self, *notes: str) -> None:
         for note in notes:
@@ -115,7 +118,13 @@ class Scene:
         label, group = (getattr(options, name, None) for name in ("label_column", "group_column"))
         names = [*known, *(options.text_column or ()), *(options.feature_columns or ()), label, group]
         expected = USUAL_NAMES | {plain_name(name) for name in names if name is not None}
-        reader = Reader(expected, label, group, keep_items=options.collate is not None)
+        reader = Reader(
+            expected,
+            label,
+            group,
+            keep_items=options.collate is not None,
+            wants_columns=bool(options.text_column or options.feature_columns),
+        )
         return {role: reader.read(given, role) for role, given in data.items() if given is not None}
 
     def _is_text(self, named: Sequence[Named], source: Source, features: list[Any] | None) -> bool:

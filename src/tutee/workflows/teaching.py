@@ -197,5 +197,4 @@ def tutor_of(
         read = theirs.take(batch.rows)
         return partial(teacher, read), teacher.mask(read)
 
-    lengthwise = outlines[0].channels_first, outlines[1].channels_first
-    return Tutor(teacher.model, pairs, reading, aligned, options.student is None, lengthwise)
+    return Tutor(teacher.model, pairs, reading, aligned, bool(options.kept_layers), outlines)

@@ -1,6 +1,7 @@
 """Token classification: tags for words, scored as whole entities."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import pandas as pd
 
 from tutee import options as case
 from tutee.data.columns import Columns
-from tutee.data.labels import NO_LABEL, canonical
+from tutee.data.labels import NO_LABEL, canonical, unnamed
 from tutee.data.read import Source
 from tutee.data.rows import MAX_CHARACTERS
 from tutee.data.tags import Scheme
@@ -21,6 +22,7 @@ from tutee.workflows.encoders.job import Job, Part
 
 WORD_NAMES = (("tokens", "words"),)
 TAG_NAMES = (("ner_tags", "ner"), ("tags", "labels", "label"), ("pos_tags", "upos"))
+SENTENCE_NAMES = (("sentence_id", "sent_id", "sentence #", "sentence_idx", "sentence"),)
 HOPELESS_F1 = 0.1
 
 
@@ -36,16 +38,23 @@ class Entities(Job):
         frame = source.content
         if not isinstance(frame, pd.DataFrame):
             raise TuteeError(f"{source.name} holds no text, and the model tags words.")
-        columns, named = Columns(frame, source.name), self.options.text_column
+        columns = Columns(frame, source.name)
+        named = self.options.text_column or self.as_trained(columns, "text_column")
         found = None if named else columns.usual(WORD_NAMES, "text_column")
         found = columns.texts(named)[0] if found is None else found
-        tag_column = (
-            columns.require(self.label_column, "label_column")
-            if self.label_column and role != "unlabelled"
-            else columns.usual(TAG_NAMES, "label_column")
-        )
+        label = None if role == "unlabelled" else self.label_column or self.as_trained(columns, "label_column")
+        tag_column = columns.require(label, "label_column") if label else columns.usual(TAG_NAMES, "label_column")
+        sentence = columns.usual(SENTENCE_NAMES, "group_column", [found])
+        if (
+            len(frame) > 1
+            and frame[found].map(lambda cell: isinstance(cell, str) and len(cell.split()) == 1).mean() > 0.9
+        ):
+            if sentence is not None:
+                source, frame = _by_sentence(source, sentence, [found, tag_column])
+            elif tag_column is not None:
+                raise TuteeError(f"{source.name} has a word a row. Add a column sentence_id, or save it as CoNLL.")
         written = source.labels or ([None] * len(frame) if tag_column is None else frame[tag_column].tolist())
-        names = source.label_names.get(tag_column) or self.options.labels
+        names = source.label_names.get(tag_column) or self.options.labels or self.recipe.get("labels")
         self.cells, sentences, tags = frame[found].tolist(), [], []
         for row, (cell, own) in enumerate(zip(self.cells, written, strict=True)):
             tags.append([] if role == "unlabelled" else _tags(own, names, source.place(row)))
@@ -74,6 +83,7 @@ class Entities(Job):
 
     def settle(self, model: Any) -> None:
         super().settle(model)
+        self.name_classes(model)
         self.scheme = Scheme(model.classes)
         self.labels = np.full(len(self.inputs.words), NO_LABEL)
         self.merged = np.zeros(len(self.inputs), bool)
@@ -87,6 +97,11 @@ class Entities(Job):
                     lambda at, rows=rows: self.place(rows[at]),  # type: ignore[misc]
                 )
                 self.has_label[rows] = True
+
+    def name_classes(self, model: Any) -> None:
+        names = self.options.labels or self.recipe.get("labels") or ()
+        if unnamed(model.classes) and len(names) == len(model.classes):
+            model.classes = list(names)
 
     def adapt(self, student: Any, teacher: Any) -> None:
         student.relabel(teacher.classes)
@@ -116,7 +131,11 @@ class Entities(Job):
             )
         if self.teacher is not None:
             alike = self._compared(self.inputs.counts[rows], own, self.teacher[self.answers_of(rows)].argmax(1), False)
-            tallies |= {"f1 agreement": alike["f1"]} if "f1" in alike else {"agreement": alike["accuracy"]}
+            tallies |= (
+                {"f1 agreement": alike["f1"]}
+                if self._entities(self.teacher[self.answers_of(rows)])
+                else {"agreement": alike["accuracy"]}
+            )
         return tallies
 
     def is_hopeless(self, scores: Tally) -> bool:
@@ -125,8 +144,12 @@ class Entities(Job):
         return bool(scores.rows[:, 1].any() and scores.interval()[1] <= chance)
 
     def agreement(self, inputs: Any, first: np.ndarray, second: np.ndarray) -> tuple[str, float]:
-        name, tally = next(iter(self._compared(inputs.counts, first.argmax(1), second.argmax(1), False).items()))
-        return {"f1": "entities in common (F1)"}.get(name, "same tags"), tally.score if tally.rows[:, 1].any() else 1.0
+        tallies = self._compared(inputs.counts, first.argmax(1), second.argmax(1), False)
+        if not self.scheme.has_entities:
+            return "same tags", tallies["accuracy"].score
+        if not self._entities(second):
+            raise TuteeError("The model finds no entity in these rows, so they prove nothing. Give other --data.")
+        return "entities in common (F1)", tallies["f1"].score
 
     def _entities(self, logits: np.ndarray) -> list[list[int]]:
         has = self.scheme.has_entities
@@ -156,6 +179,22 @@ class Entities(Job):
                     entity |= {"text": str(cell)[first:last], "start": first, "end": last}
                 lines[row]["entities"].append(entity | {"confidence": float(sure[start:stop].min())})
         return lines
+
+
+def _by_sentence(source: Source, sentence: Any, listed: list[Any]) -> tuple[Source, pd.DataFrame]:
+    """From a word a row. A sentence's id may stand on its first row only."""
+    frame = source.content
+    assert isinstance(frame, pd.DataFrame)
+    ids = frame[sentence].map(canonical).replace("", None).ffill().fillna("")
+    opens = (ids != ids.shift()).to_numpy()
+    firsts = frame[opens].reset_index(drop=True)
+    for name in set(listed) - {None}:
+        firsts[name] = [
+            [cell for cell in own if name == listed[0] or canonical(cell)]
+            for _, own in frame[name].groupby(opens.cumsum())
+        ]
+    lines = source.lines and np.array(source.lines)[opens].tolist()
+    return replace(source, content=firsts, lines=lines), firsts
 
 
 def _tags(cell: Any, names: Sequence[str] | None, place: str) -> list[str]:

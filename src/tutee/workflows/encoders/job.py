@@ -49,7 +49,6 @@ class Job(ABC):
         self.answering = "data" not in data
         """Each row is to be answered, so none is skipped or repeated."""
         self.label_column, self.group_column = (getattr(options, n, None) for n in ("label_column", "group_column"))
-        self.columns: list[str] | None = None
         named = (*(options.text_column or recipe.get("text_column") or ()), self.label_column, self.group_column)
         expected = USUAL_NAMES | self.column_names | {plain_name(name) for name in named if name}
         reader = Reader(expected, self.label_column, self.group_column, words=self.reads_words)
@@ -65,18 +64,27 @@ class Job(ABC):
     @abstractmethod
     def read(self, role: str, source: Source) -> Part: ...
 
+    def as_trained(self, columns: Columns, option: str) -> Any:
+        """The option's value in the model's run, if the data has those columns."""
+        value = self.recipe.get(option)
+        return value if value and None not in map(columns.find, [value] if isinstance(value, str) else value) else None
+
     def read_rows(self, role: str, source: Source, text: bool, pairs: Sequence[Sequence[str]] = ()) -> Part:
         """As a classifier's. `pairs` are further names that two columns of texts may have."""
         texts, label = self.options.text_column, self.label_column
         if isinstance(source.content, pd.DataFrame):
             columns = Columns(source.content, source.name)
-            usual = (self.recipe.get("text_column") or [None], *pairs)
-            texts = texts or next((list(names) for names in usual if None not in map(columns.find, names)), None)
+            usual = (list(names) for names in pairs if None not in map(columns.find, names))
+            texts = texts or self.as_trained(columns, "text_column") or next(usual, None)
             if role != "unlabelled":
-                label = label or columns.usual(SCORE_NAMES, "label_column", texts or ())
+                label = (
+                    label
+                    or self.as_trained(columns, "label_column")
+                    or columns.usual(SCORE_NAMES, "label_column", texts or ())
+                )
         rows = Rows({role: source}, Wanted(text, texts, None, label, self.group_column, keep_empty=self.answering))
         self.note(*rows.notes)
-        self.skipped, self.columns = self.skipped + rows.skipped, self.columns or rows.columns or None
+        self.skipped += rows.skipped
         self.latest_columns = rows.columns
         return Part(rows.inputs, rows.written_labels(), rows.group_names(), rows.place)
 

@@ -38,6 +38,9 @@ class Scores(Job):
             raise TuteeError(f"{model.name} has {outputs} outputs, and Tutee distils regressors of one.")
         super().settle(model)
         self.given = self.labels = np.concatenate([numbers(part) for part in self.parts.values()])
+        if len(np.unique(self.labels[~np.isnan(self.labels)])) == 1:
+            self.note("All labels are the same, so they can neither teach nor judge a ranking.")
+            self.labels[:] = np.nan
         self.has_label = ~np.isnan(self.labels)
 
     def heed(self, teacher: np.ndarray, known: np.ndarray, train: np.ndarray) -> None:
@@ -54,8 +57,9 @@ class Scores(Job):
         own = hub.class_names(student.model)
         hub.relabel(student.model, own, own if len(own) == 1 else ["score"], False)
         config = student.model.config
-        config.problem_type = "regression"
-        for name in ("sentence_transformers", "sbert_ce_default_activation_function"):  # what CrossEncoder applies
+        # These say whether a pipeline or a CrossEncoder puts the score through a sigmoid.
+        for name in ("problem_type", "sentence_transformers", "sbert_ce_default_activation_function"):
+            vars(config).pop(name, None)
             if hasattr(teacher.model.config, name):
                 setattr(config, name, getattr(teacher.model.config, name))
 
@@ -78,7 +82,8 @@ class Scores(Job):
         return tallies
 
     def is_hopeless(self, scores: Tally) -> bool:
-        return scores.interval()[1] < HOPELESS_CORRELATION or scores.score <= 0
+        low, high = scores.interval()  # where few rows are relevant, even a perfect ranking correlates little
+        return scores.score <= 0 or (low <= 0 and high < HOPELESS_CORRELATION)
 
     def agreement(self, inputs: Any, first: np.ndarray, second: np.ndarray) -> tuple[str, float]:
         alike = np.allclose(first, second, 1e-3, 1e-4)

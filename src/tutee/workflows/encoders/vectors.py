@@ -26,6 +26,7 @@ SEARCH_PAIRS = (
 )
 NEIGHBOURS, MAX_INDEXED, MAX_QUERIES = 10, 100_000, 5000
 FITTED_ROWS = 2048
+DISTANCES = {"euclidean": 2, "manhattan": 1}
 
 
 class Vectors(Job):
@@ -38,7 +39,7 @@ class Vectors(Job):
 
     def heed(self, teacher: np.ndarray, known: np.ndarray, train: np.ndarray) -> None:
         super().heed(teacher, known, train)
-        passages = known[self.is_passage[known]]
+        passages = known[self.is_passage[known]] if self.is_passage[known].any() else known
         self.indexed = passages[np.unique(self.identities[passages], return_index=True)[1]][:MAX_INDEXED]
 
     def _needs_projection(self, student: Any, teacher: Any) -> bool:
@@ -71,7 +72,7 @@ class Vectors(Job):
         found, identities, power = (
             [],
             self.identities[self.indexed],
-            {"euclidean": 2, "manhattan": 1}.get(self.similarity),
+            DISTANCES.get(self.similarity),
         )
         for part in np.array_split(np.arange(len(rows)), -(-len(rows) // 256)):
             queries = torch.from_numpy(vectors[part])
@@ -158,8 +159,10 @@ class TextVectors(Vectors):
         self._bare, self._searched = np.zeros((0, 1), object), np.zeros((0, 2), bool)
         usual = model.prompts.get(model.default_prompt, "")
         either = list(dict.fromkeys([*self.prefixes.values(), *[usual] * bool(usual)]))
-        if self.answering:
-            either = [next(iter(self.given_prefixes.values()), usual)]
+        if self.answering and len(self._sides["unlabelled"]) == 2:
+            either = either[:1]
+        elif self.answering:
+            either = [next(iter(self.given_prefixes.values()), usual or self.prefixes["passage"])]
         self.parts = {role: self._text_by_text(role, part, either) for role, part in self.parts.items()}
         super().settle(model)
         self.identities = Texts(self._bare).identities(self.keys)
@@ -193,11 +196,15 @@ class TextVectors(Vectors):
         if inside.sum() > 2:
             order = np.argsort(rows)
             first, second = outputs[order[np.searchsorted(rows, self.pairs[inside], sorter=order)].T]
-            alike = (first * second).sum(1) if self.similarity == "dot" else _cosines(first, second)
-            tallies["spearman"] = correlation(alike, self.scores[inside], True)
+            tallies["spearman"] = correlation(self._alike(first, second), self.scores[inside], True)
         return tallies
 
     def answers(self, outputs: np.ndarray) -> list[dict[str, Any]]:
         if len(next(iter(self._sides.values()))) == 1:
             return super().answers(outputs)
-        return [{"similarity": value} for value in _cosines(outputs[::2], outputs[1::2]).tolist()]
+        return [{"similarity": value} for value in self._alike(outputs[::2], outputs[1::2]).tolist()]
+
+    def _alike(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        if power := DISTANCES.get(self.similarity):
+            return -np.linalg.norm(first - second, power, axis=1)
+        return (first * second).sum(1) if self.similarity == "dot" else _cosines(first, second)

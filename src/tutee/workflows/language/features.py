@@ -45,4 +45,4 @@ def tutor_of(
 
         return call, mask_of(teacher, batch)
 
-    return Tutor(teacher.model, pairs, reading, aligned=True, same_space=options.student is None)
+    return Tutor(teacher.model, pairs, reading, aligned=True, same_space=options.student is None, outlines=outlines)
