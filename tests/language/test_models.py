@@ -11,7 +11,7 @@ from tutee.models.attention import Layout
 from tutee.models.hardware import Arithmetic, cast_on_use
 from tutee.models.language import LanguageModel
 from tutee.students import cut
-from tutee.students.importance import evenly, important_layers
+from tutee.students.importance import dropping_order, evenly
 
 CPU = torch.device("cpu")
 
@@ -134,7 +134,7 @@ def test_the_layers_that_do_nothing_are_dropped():
     def distance(model):
         return (teacher.with_model(model)(examples).states - teacher(examples).states).norm()
 
-    assert important_layers(cut.anatomy_of(teacher.model), distance, 4) == [0, 2, 3, 5]
+    assert sorted(dropping_order(cut.anatomy_of(teacher.model), distance, 4)) == [1, 4]
     assert evenly(6, 12) == [0, 2, 4, 7, 9, 11]
 
 

@@ -8,10 +8,12 @@ from torch import nn
 from vision_helpers import image_model
 
 from tutee import TuteeError
+from tutee.options import TrainOptions
 from tutee.students import budget
 from tutee.students.anatomy import Shape
 from tutee.students.cut import anatomy_of, cut
-from tutee.students.importance import important_layers
+from tutee.students.importance import dropping_order
+from tutee.workflows.shaping import Probe, settle_shape
 
 SIZES = {"vocab_size": 40, "hidden_size": 32, "num_hidden_layers": 4, "num_attention_heads": 4, "pad_token_id": 0}
 ENCODER, DECODER = "AutoModelForSequenceClassification", "AutoModelForCausalLM"
@@ -131,7 +133,7 @@ def test_the_layer_that_does_nothing_goes_first():
     for layer in (teacher.model.layers[2].self_attn.o_proj, teacher.model.layers[2].mlp.down_proj):
         layer.weight.data.zero_()
     expected = run(teacher, "llama")
-    assert important_layers(anatomy_of(teacher), lambda model: (run(model, "llama") - expected).norm(), 3) == [0, 1, 3]
+    assert dropping_order(anatomy_of(teacher), lambda model: (run(model, "llama") - expected).norm(), 3) == [2]
 
 
 @pytest.mark.parametrize("speedup", [1.3, 2, 4, 8, 30])
@@ -142,15 +144,16 @@ def test_the_shape_meets_the_budget_and_little_more(speedup):
     def cost(shape):
         return len(shape.layers) * shape.width * (4 * shape.width + 2 * shape.units)
 
-    shape = budget.largest(anatomy, lambda own: cost(anatomy.whole) / cost(own) >= speedup, 1 / 3)
-    assert speedup <= cost(anatomy.whole) / cost(shape) < 1.15 * speedup
-    assert budget.largest(anatomy, lambda own: False, 1 / 3) is None
+    shapes = list(budget.shapes(anatomy, lambda own: cost(anatomy.whole) / cost(own) >= speedup, 1 / 3))
+    assert shapes and all(speedup <= cost(anatomy.whole) / cost(shape) < 1.15 * speedup for shape in shapes)
+    assert len({len(shape.layers) for shape in shapes}) == len(shapes) >= min(3, int(speedup)) - (speedup > 10)
+    assert not list(budget.shapes(anatomy, lambda own: False, 1 / 3))
 
 
 def test_other_families_lose_only_depth(tmp_path):
     teacher = image_model("dinov2", head=False, num_hidden_layers=4)
     anatomy = anatomy_of(teacher)
-    assert budget.largest(anatomy, lambda shape: len(shape.layers) <= 2, 1 / 3) == ((0, 1), 0, 0)
+    assert list(budget.shapes(anatomy, lambda shape: len(shape.layers) <= 2, 1 / 3)) == [((0, 1), 0, 0)]
     cut(teacher, Shape([0, 3], 0, 0)).save_pretrained(tmp_path)
     assert len(transformers.AutoModel.from_pretrained(tmp_path).encoder.layer) == 2
     with pytest.raises(TuteeError, match="--student-width cannot be cut in a Dinov2Model"):
@@ -164,3 +167,13 @@ def test_other_families_lose_only_depth(tmp_path):
 def test_a_width_must_hold_whole_heads():
     with pytest.raises(TuteeError, match="The nearest are 8, 16, 24, 32"):
         anatomy_of(model_of("bert")).check(Shape([0], 20, 16))
+
+
+@pytest.mark.parametrize(("matters", "depth"), [("num_hidden_layers", 4), ("hidden_size", 2)])
+def test_of_the_shapes_that_fit_the_one_nearest_to_the_teacher_is_taken(matters, depth):
+    def speedup(model):
+        return 4 * 32 / model.config.num_hidden_layers / model.config.hidden_size
+
+    probe = Probe(speedup, lambda model: -getattr(model.config, matters), outputs("bert"), 1 / 3, tries=3)
+    settled = settle_shape(model_of("bert"), probe, TrainOptions(teacher="", data="", speedup=2), print)
+    assert (len(settled.kept_layers), settled.student_width) == (depth, 64 // depth)

@@ -87,7 +87,7 @@ def test_with_no_student_one_is_cut_to_the_measured_speedup(text_teacher, monkey
         return 1 + model.config.num_hidden_layers * (1 + model.config.intermediate_size / 64) / 2
 
     monkeypatch.setattr(TextClassifier, "single_call", lambda self, row: lambda: cost(self.model))
-    monkeypatch.setattr(shaping, "median_ms", lambda calls: depths.append(1) or [call() for call in calls])
+    monkeypatch.setattr(shaping, "median_ms", lambda calls, **_: depths.append(1) or [call() for call in calls])
     result = distill(text_teacher, out="out", control=True, speedup=1.6)
     assert (result.student.config.num_hidden_layers, result.student.config.intermediate_size) == (3, 24)
     assert "student_units: 24" in Path("out/run.yaml").read_text()

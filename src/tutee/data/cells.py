@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tutee.data.read import Source
+from tutee.data.source import Source
 from tutee.errors import TuteeError, shorten
 
 GAPS = ("", "na", "n/a", "nan", "null", "none", "?", "-", "#n/a")

@@ -14,7 +14,8 @@ import pandas as pd
 from tutee import files
 from tutee.data.columns import LABEL_NAMES, TEXT_NAMES, Columns
 from tutee.data.delimited import plain_name
-from tutee.data.read import Reader, Source
+from tutee.data.read import Reader
+from tutee.data.source import Source
 from tutee.errors import TuteeError, listed, shorten
 
 MESSAGES = (("messages",), ("conversations", "conversation"))

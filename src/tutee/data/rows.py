@@ -14,7 +14,7 @@ from tutee.data.columns import LABEL_NAMES, PAIR_NAMES, TEXT_LABEL_NAMES, Column
 from tutee.data.images import Images
 from tutee.data.inputs import Inputs, Table, Tensors, Texts
 from tutee.data.labels import NO_LABEL, ClassIndex, canonical, same_classes, unnamed
-from tutee.data.read import Source
+from tutee.data.source import Source
 from tutee.errors import TuteeError, counted, listed
 
 MAX_CHARACTERS = 1_000_000

@@ -10,11 +10,13 @@ import torch
 SECONDS, MIN_ROUNDS, MAX_ROUNDS = 0.5, 5, 100
 
 
-def median_ms(calls: Sequence[Callable[[], Any]], min_rounds: int = MIN_ROUNDS) -> list[float]:
+def median_ms(
+    calls: Sequence[Callable[[], Any]], min_rounds: int = MIN_ROUNDS, seconds: float = SECONDS
+) -> list[float]:
     """Each call's median. They take turns, so that a busy moment of the machine hits all alike."""
     times: list[list[float]] = [[] for _ in calls]
     with torch.no_grad():
-        deadline = time.perf_counter() + SECONDS * len(calls)
+        deadline = time.perf_counter() + seconds * len(calls)
         for round_ in range(MAX_ROUNDS):
             for call, own in zip(calls, times, strict=True):
                 call()  # as in service, where a model has the processor's caches to itself

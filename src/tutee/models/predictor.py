@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from tutee import progress
 from tutee.data.inputs import Inputs
 from tutee.errors import NotFiniteError, TuteeError
 from tutee.metrics import probabilities
@@ -70,6 +71,16 @@ class Predictor(ABC):
 def gather(chunks: Iterable[Chunk]) -> np.ndarray:
     positions, logits = zip(*chunks, strict=True)
     return np.concatenate(logits)[np.argsort(np.concatenate(positions))]
+
+
+def all_outputs(model: Predictor, inputs: Inputs) -> np.ndarray:
+    """In fp32, with a progress bar."""
+    chunks, counts = [], inputs.answer_counts()
+    with progress.bar(f"Running {model.name}", len(inputs) if counts is None else int(counts.sum())) as advance:
+        for chunk in model.chunks(inputs):
+            chunks.append(chunk)
+            advance(len(chunk[0]))
+    return gather(chunks)
 
 
 def as_logits(output: Any, rows: int, kind: str, multi_label: bool, who: str) -> np.ndarray:

@@ -1,7 +1,8 @@
-"""The largest shape of a student that meets a budget of time or of parameters."""
+"""The largest shapes of a student that meet a budget of time or of parameters."""
 
+import math
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 
 from tutee.students.anatomy import Anatomy, Shape
@@ -29,32 +30,37 @@ def _shape(anatomy: Anatomy, depth: int, width: int, share: float) -> Shape:
     return Shape(tuple(some_layers(anatomy, depth)), width, int(units))
 
 
-def largest(anatomy: Anatomy, fits: Callable[[Shape], bool], least_share: float) -> Shape | None:
-    """None if no shape `fits`.
+def shapes(anatomy: Anatomy, fits: Callable[[Shape], bool], least_share: float) -> Iterator[Shape]:
+    """The largest shapes that `fits` allows: a shallow and wide one, then up to two that are deeper and narrower.
 
-    Layers and feed-forward units go first, down to `least_share` of those units, since what is left still works
-    together. A narrower hidden state disturbs every layer, so it comes in only when few layers are left.
+    Each has at least `least_share` of the feed-forward units that its width would have.
     """
-    whole, fits = anatomy.whole, cache(fits)
+    whole, fits = anatomy.whole._replace(layers=tuple(anatomy.whole.layers)), cache(fits)
     shallow = max(2, len(anatomy.fixed), anatomy.depth // 4)
+    shares = [least_share, *(n / UNIT_STEPS for n in range(1, UNIT_STEPS + 1) if n / UNIT_STEPS > least_share)]
 
-    def widths(depth: int) -> list[int]:
-        least = 1 if depth > shallow else 0 if depth == len(anatomy.fixed) else 1 / 2 if depth > 2 else 1 / 4
-        return [width for width in anatomy.widths if width >= least * whole.width]
+    def last(candidates: Sequence[Shape]) -> Shape | None:
+        """The last that fits. The teacher itself never does."""
+        count = bisect_left(candidates, True, key=lambda shape: shape == whole or not fits(shape))
+        return candidates[count - 1] if count else None
 
-    def last(values: Sequence[float], shape_of: Callable[..., Shape]) -> int:
-        """The place of the last value that fits, or -1. The teacher itself never does."""
-        shapes = [shape_of(value) for value in values]
-        return (
-            bisect_left(shapes, True, key=lambda shape: shape == (tuple(whole.layers), *whole[1:]) or not fits(shape))
-            - 1
+    def widening(depth: int, least: float) -> list[Shape]:
+        widths = (width for width in anatomy.widths if width >= least * whole.width)
+        return [_shape(anatomy, depth, width, least_share) for width in widths]
+
+    def from_wide(depth: int) -> list[Shape]:
+        return widening(
+            depth, 1 if depth > shallow else 0 if depth == len(anatomy.fixed) else 1 / 2 if depth > 2 else 1 / 4
         )
 
-    depths = range(len(anatomy.fixed), anatomy.depth + 1)
-    place = last(depths, lambda depth: _shape(anatomy, depth, widths(depth)[0], least_share))
-    if place < 0:
-        return smallest(anatomy) if fits(smallest(anatomy)) else None
-    depth = depths[place]
-    width = widths(depth)[1 + last(widths(depth)[1:], lambda own: _shape(anatomy, depth, own, least_share))]
-    shares = [least_share, *(n / UNIT_STEPS for n in range(1, UNIT_STEPS + 1) if n / UNIT_STEPS > least_share)]
-    return _shape(anatomy, depth, width, shares[1 + last(shares[1:], lambda own: _shape(anatomy, depth, width, own))])
+    def filled(shape: Shape) -> Shape:
+        return last([_shape(anatomy, len(shape.layers), shape.width, share) for share in shares]) or shape
+
+    if not (first := last([from_wide(depth)[0] for depth in range(len(anatomy.fixed), anatomy.depth + 1)])):
+        yield from [smallest(anatomy)] * fits(smallest(anatomy))
+        return
+    yield filled(last(from_wide(depth := len(first.layers))) or first)
+    for deeper in sorted({math.ceil(math.sqrt(depth * anatomy.depth)), anatomy.depth} - {depth}):
+        if not whole.width or not (shape := last(widening(deeper, 1 / 4))):
+            return
+        yield filled(shape)

@@ -19,21 +19,22 @@ def evenly(count: int, of: int) -> list[int]:
 
 
 @torch.no_grad()
-def important_layers(anatomy: Anatomy, distance: Callable[[Any], float], count: int) -> list[int]:
-    """Drop, one by one, the layer without which the rest has the least `distance` from the teacher.
+def dropping_order(anatomy: Anatomy, distance: Callable[[Any], float], count: int) -> list[int]:
+    """Until `count` are left, drop the layer without which the rest has the least `distance` from the teacher.
 
     Dropping a layer mostly raises the cost of dropping others, so only the cheapest candidates are measured again.
     """
-    kept = list(range(anatomy.depth))
-    if count in (len(kept), len(anatomy.fixed)):
-        return kept if count == len(kept) else list(anatomy.fixed)
+    kept, dropped = list(range(anatomy.depth)), list[int]()
 
     def cost_of(without: int) -> float:
         value = distance(anatomy.view([layer for layer in kept if layer != without]))
         return float(np.nan_to_num(value, nan=1e30, posinf=1e30))
 
     with progress.bar("Choosing layers", len(kept) - count) as advance:
-        reached, costs = 0.0, [(cost_of(layer), layer) for layer in kept if layer not in anatomy.fixed]
+        reached, costs = (
+            0.0,
+            [(cost_of(layer), layer) for layer in kept if layer not in anatomy.fixed and count < len(kept)],
+        )
         heapq.heapify(costs)
         fresh = {layer for _, layer in costs}
         while len(kept) > count:
@@ -44,5 +45,6 @@ def important_layers(anatomy: Anatomy, distance: Callable[[Any], float], count: 
             costs = sorted(pair for pair in costs if pair[1] != layer)
             reached, fresh = reached + cost, set()
             kept.remove(layer)
+            dropped.append(layer)
             advance(1)
-    return kept
+    return dropped

@@ -2,7 +2,7 @@
 
 import copy
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,13 +13,13 @@ from tutee.errors import TuteeError
 from tutee.models import hub
 from tutee.models.fingerprint import fingerprint
 from tutee.models.packed import Packed, packed_states
-from tutee.tasks.network import Numbers
+from tutee.tasks.network import Embedder
 from tutee.tasks.text import PROBES, TextNetwork
 
 PASSAGE_PROMPTS = ("document", "passage", "corpus")
 
 
-class TextEmbedder(TextNetwork, Numbers):
+class TextEmbedder(TextNetwork, Embedder):
     def __init__(self, whole: Any, name: str, device: torch.device, max_length: int | None) -> None:
         """`whole` is a `SentenceTransformer` of Tutee's own."""
         first, *tail = whole.float().to(device).children()
@@ -67,14 +67,7 @@ class TextEmbedder(TextNetwork, Numbers):
         states = nn.functional.embedding((batch.starts[:, None] + places) * mask, packed_states(self.model, batch))
         return self._pooled(states, mask.long())
 
-    def with_model(self, model: Any) -> Self:
-        other = super().with_model(model)
-        if hub.width(model) != hub.width(self.model):
-            other.unproject()
-        return other
-
     def unproject(self) -> None:
-        """Keep its pooling and nothing after that."""
         pooling: Any = self.tail[0]
         self.tail = nn.ModuleList([type(pooling)(hub.width(self.model), pooling.pooling_mode)])
         self.kept_dimensions = None

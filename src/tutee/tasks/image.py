@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from tutee.data.inputs import Inputs
 from tutee.models import hub
 from tutee.models.fingerprint import fingerprint
 from tutee.models.pixels import Look
-from tutee.tasks.network import Numbers, Pretrained
+from tutee.tasks.network import Embedder, Pretrained
 from tutee.tasks.slices import Slices
 
 PROJECTION = "projection.safetensors"
@@ -70,7 +70,7 @@ class ImageClassifier(ImageNetwork):
         )
 
 
-class ImageEmbedder(ImageNetwork, Numbers):
+class ImageEmbedder(ImageNetwork, Embedder):
     """The backbone's pooled output, or else its first token. A projection may take it into a teacher's space."""
 
     def __init__(self, model: Any, processor: Any, name: str, device: torch.device) -> None:
@@ -81,12 +81,6 @@ class ImageEmbedder(ImageNetwork, Numbers):
         output = self.model(pixel_values=tensors)
         pooled = getattr(output, "pooler_output", None)
         return self.projection((output.last_hidden_state[:, 0] if pooled is None else pooled).flatten(1))
-
-    def with_model(self, model: Any) -> Self:
-        other = super().with_model(model)
-        if hub.width(model) != hub.width(self.model):
-            other.unproject()
-        return other
 
     def unproject(self) -> None:
         self.projection = nn.Identity()

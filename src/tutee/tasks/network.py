@@ -150,3 +150,26 @@ class Numbers(Network):
 
     def survives_rounding(self, exact: np.ndarray, rounded: np.ndarray) -> bool:
         return bool(np.square(exact - rounded).mean() <= 1e-3 * exact.var(0).mean())
+
+
+class Embedder(Numbers):
+    """Its outputs are vectors: a pooled state, which further layers may take into another space."""
+
+    def with_model(self, model: Any) -> Self:
+        other = super().with_model(model)
+        if hub.width(model) != hub.width(self.model):
+            other.unproject()
+        return other
+
+    def distance(self, own: Tensor, theirs: Tensor) -> Tensor:
+        """By the angles between the rows, which a model of any width has."""
+        first, second = (nn.functional.normalize(vectors - vectors.mean(0)) for vectors in (own, theirs))
+        return (first @ first.T - second @ second.T).square().mean()
+
+    @abstractmethod
+    def unproject(self) -> None:
+        """Keep the pooling and nothing after it."""
+
+    @abstractmethod
+    def project(self, layer: nn.Linear, like: Any) -> None:
+        """End in this layer, and treat its vectors as the embedder `like` treats its own."""

@@ -17,6 +17,7 @@ from tutee.errors import TuteeError
 from tutee.metrics import class_counts, correct, predictions
 from tutee.models import onnx
 from tutee.models.latency import median_ms
+from tutee.models.predictor import all_outputs
 from tutee.options import ENCODERS, IMAGE_VECTORS, LANGUAGE_MODELS, TEXT_VECTORS, ExportOptions
 from tutee.report import Export
 from tutee.tasks.network import Network
@@ -25,7 +26,6 @@ from tutee.workflows.encoders.scene import EncoderScene
 from tutee.workflows.opening import Named
 from tutee.workflows.predict import its_run, open_scene
 from tutee.workflows.run_file import PYTHON_OBJECT
-from tutee.workflows.teaching import all_outputs
 
 CHECKED_ROWS, CALIBRATION_BATCHES, RARE_ROWS = 1000, 8, 5
 LEAST_AGREEMENT = {False: 0.999, True: 0.97}

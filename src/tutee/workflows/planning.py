@@ -23,6 +23,7 @@ from tutee.models.fingerprint import fingerprint
 from tutee.models.hardware import seeded
 from tutee.options import LOSSES, TrainOptions
 from tutee.teachers.function import FunctionTeacher
+from tutee.teachers.views import with_views
 from tutee.workflows.defaults import recipe_defaults
 from tutee.workflows.lesson import Lesson
 from tutee.workflows.measure import check_metric, choose_metric
@@ -30,7 +31,7 @@ from tutee.workflows.opening import Named
 from tutee.workflows.scene import Scene, teachers_of
 from tutee.workflows.shaping import cut_network
 from tutee.workflows.student import new_student, student_cases
-from tutee.workflows.teaching import feature_cases, tutor_of, with_views
+from tutee.workflows.tutor import feature_cases, tutor_of
 
 ROLES = ("data", "unlabelled", "validation_data", "eval_data")
 NEED_SEVERAL_CLASSES = {

@@ -14,6 +14,7 @@ from tutee.data.labels import class_order
 from tutee.errors import TuteeError, counted
 from tutee.metrics import confidences, predictions
 from tutee.models import loading
+from tutee.models.predictor import all_outputs
 from tutee.options import (
     ENCODERS,
     IMAGE,
@@ -30,7 +31,6 @@ from tutee.workflows.language import use as language
 from tutee.workflows.measure import class_names
 from tutee.workflows.opening import Named, open_saved, read_json
 from tutee.workflows.scene import Scene, teachers_of
-from tutee.workflows.teaching import all_outputs
 
 
 def predict(model: Any, data: Any = None, **given: Any) -> list[dict[str, Any]]:

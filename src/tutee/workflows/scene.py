@@ -18,8 +18,9 @@ from tutee.data.delimited import plain_name
 from tutee.data.images import Images
 from tutee.data.inputs import Table, Tensors
 from tutee.data.labels import ClassIndex, canonical, same_classes, unnamed
-from tutee.data.read import Reader, Source
+from tutee.data.read import Reader
 from tutee.data.rows import Rows, Wanted
+from tutee.data.source import Source
 from tutee.errors import NotFiniteError, TuteeError, counted, listed
 from tutee.models.hardware import choose_device
 from tutee.models.predictor import Predictor

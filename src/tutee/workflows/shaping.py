@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Iterator
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,12 +18,12 @@ from tutee.options import TrainOptions
 from tutee.students import budget
 from tutee.students.anatomy import Anatomy, Shape
 from tutee.students.cut import Outputs, anatomy_of, cut
-from tutee.students.importance import evenly, important_layers
+from tutee.students.importance import dropping_order, evenly
 from tutee.tasks.network import Network
 
 DEFAULT_SPEEDUP = 2.0
 SIZES = ("speedup", "student_parameters", "student_layers", "kept_layers", "student_width", "student_units")
-STUDY_PASSES, STUDY_ROWS, RANKING_ROWS, IMAGE_COST = 24, 12, 64, 4
+STUDY_PASSES, STUDY_ROWS, RANKING_ROWS, IMAGE_COST = 24, 12, 96, 4
 
 
 class Probe(NamedTuple):
@@ -34,6 +35,8 @@ class Probe(NamedTuple):
     outputs: Outputs
     least_share: float
     """Of the feed-forward units, that a budget leaves."""
+    tries: int
+    """The shapes that are compared."""
 
 
 def settle_shape(teacher: Any, probe: Probe, options: TrainOptions, note: Callable[[str], None]) -> TrainOptions:
@@ -47,19 +50,40 @@ def settle_shape(teacher: Any, probe: Probe, options: TrainOptions, note: Callab
         if count < len(anatomy.fixed):
             raise TuteeError(f"This teacher cannot do with fewer than {len(anatomy.fixed)}. Raise --student-layers.")
         units = options.student_units or (whole.units and math.ceil(whole.units * width / whole.width))
-        shape = Shape(options.kept_layers or budget.some_layers(anatomy, count), width, units)
+        shapes = iter([Shape(options.kept_layers or budget.some_layers(anatomy, count), width, units)])
     else:
-        shape = _within_budget(anatomy, probe, options, note)
-    anatomy.check(shape)
-    count = len(shape.layers)
-    layers = options.kept_layers or (
-        important_layers(anatomy, probe.distance, count) if probe.distance else evenly(count, anatomy.depth)
-    )
-    sizes = {"kept_layers": layers, "student_width": shape.width or None, "student_units": shape.units or None}
+        shapes = _within_budget(anatomy, probe, options, note)
+    anatomy.check(shape := next(shapes))
+    if not options.kept_layers:
+        shape = _closest(anatomy, probe, shape, islice(shapes, probe.tries - 1))
+    sizes = {"kept_layers": shape.layers, "student_width": shape.width or None, "student_units": shape.units or None}
     return options.replace(**dict.fromkeys(SIZES) | sizes)
 
 
-def _within_budget(anatomy: Anatomy, probe: Probe, options: TrainOptions, note: Callable[[str], None]) -> Shape:
+@torch.no_grad()
+def _closest(anatomy: Anatomy, probe: Probe, shape: Shape, deeper: Iterator[Shape]) -> Shape:
+    """With its layers chosen. Of shapes of one cost, that which starts nearest to the teacher also ends there."""
+    distance = probe.distance
+    if distance is None:
+        return shape._replace(layers=evenly(len(shape.layers), anatomy.depth))
+    order = dropping_order(anatomy, distance, len(shape.layers))
+
+    def chosen(shape: Shape) -> Shape:
+        dropped = order[: anatomy.depth - len(shape.layers)]
+        return shape._replace(layers=[layer for layer in anatomy.whole.layers if layer not in dropped])
+
+    best, least = chosen(shape), None
+    for other in map(chosen, deeper):
+        least = distance(cut(anatomy.model, best, probe.outputs)) if least is None else least
+        if not (own := distance(cut(anatomy.model, other, probe.outputs))) < least:
+            break
+        best, least = other, own
+    return best
+
+
+def _within_budget(
+    anatomy: Anatomy, probe: Probe, options: TrainOptions, note: Callable[[str], None]
+) -> Iterator[Shape]:
     def parameters(shape: Shape) -> int:
         return sum(p.numel() for p in anatomy_of(anatomy.view(shape.layers)).blank(*shape[1:]).parameters())
 
@@ -70,19 +94,20 @@ def _within_budget(anatomy: Anatomy, probe: Probe, options: TrainOptions, note: 
     most, least, wanted = options.student_parameters, budget.smallest(anatomy), options.speedup or DEFAULT_SPEEDUP
     if anatomy.depth == 1 and not anatomy.whole.width:
         raise TuteeError("The teacher has one layer, so no student can be cut from it. Name one with --student.")
+    progress.say(f"Looking for a student {f'of {most:,} parameters' if most else f'that is {wanted:g} times faster'}.")
+    shapes = budget.shapes(
+        anatomy, lambda own: parameters(own) <= most if most else speedup(own) >= wanted, probe.least_share
+    )
+    if first := next(shapes, None):
+        return chain([first], shapes)
     if most:
-        if shape := budget.largest(anatomy, lambda own: parameters(own) <= most, probe.least_share):
-            return shape
         raise TuteeError(f"The smallest cut has {parameters(least):,} parameters. Raise --student-parameters.")
-    progress.say(f"Timing students until one is {wanted:g} times faster.")
-    if shape := budget.largest(anatomy, lambda own: speedup(own) >= wanted, probe.least_share):
-        return shape
     reached = f"The smallest cut of the teacher is {speedup(least):.1f} times faster, not {wanted:g}."
     if options.speedup:
         raise TuteeError(f"{reached} Lower --speedup, or name another kind of model with --student.")
     note(reached)
     # Size is then not what takes the time, and a narrow student would lose much for nothing.
-    return Shape(least.layers, *anatomy.whole[1:]) if len(least.layers) < anatomy.depth else least
+    return iter([Shape(least.layers, *anatomy.whole[1:]) if len(least.layers) < anatomy.depth else least])
 
 
 def cut_model(teacher: Any, name: str, options: TrainOptions, outputs: Outputs) -> tuple[Any, str]:
@@ -112,11 +137,10 @@ def cut_network(
 
 def _network_probe(teacher: Network, inputs: Inputs, keys: np.ndarray) -> Probe:
     """On some of these rows. They are chosen by content, so not by the seed."""
-    order = np.argsort(keys, kind="stable")
-    encoded = teacher.encode(inputs.take(order[: STUDY_PASSES * STUDY_ROWS]))
-    rows, row = np.arange(min(len(inputs), STUDY_PASSES * STUDY_ROWS)), inputs.typical()
+    cost, row = IMAGE_COST if teacher.reads_images else 1, inputs.typical()
+    sample = np.argsort(keys, kind="stable")[: (STUDY_PASSES * STUDY_ROWS + RANKING_ROWS) // cost]
+    encoded, rows = teacher.encode(inputs.take(sample)), np.arange(len(sample))
     expected: list[Tensor] = []
-    cost = IMAGE_COST if teacher.reads_images else 1
 
     def run(model: Any, rows: np.ndarray, at_once: int | None) -> Iterator[Tensor]:
         network = teacher.with_model(model).eval()
@@ -126,15 +150,17 @@ def _network_probe(teacher: Network, inputs: Inputs, keys: np.ndarray) -> Probe:
             yield output.float()
 
     def distance(model: Any) -> float:
-        ranked = rows[: RANKING_ROWS // cost]
+        ranked = rows[-RANKING_ROWS // cost :]
         expected[:] = expected or run(teacher.model, ranked, None)
         return float(teacher.distance(torch.cat(list(run(model, ranked, None))), torch.cat(expected)))
 
     def speedup(model: Any) -> float:
-        slow, fast = median_ms([teacher.single_call(row), teacher.with_model(model).single_call(row)])
+        slow, fast = median_ms(
+            [teacher.single_call(row), teacher.with_model(model).single_call(row)], min_rounds=4, seconds=0.25
+        )
         return slow / fast
 
     def outputs(model: Any) -> Iterator[Tensor]:
-        return run(model, rows[: len(rows) // cost + 1], max(1, STUDY_ROWS // cost))
+        return run(model, rows[: STUDY_PASSES * STUDY_ROWS // cost], STUDY_ROWS // cost)
 
-    return Probe(speedup, distance, outputs, least_share=1 / 3)
+    return Probe(speedup, distance, outputs, least_share=1 / 3, tries=3)

@@ -10,25 +10,18 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from tutee import progress
 from tutee.data.batching import Ragged, Sampler
-from tutee.data.inputs import Inputs
 from tutee.data.splits import Split
 from tutee.engine.fit import History, Judgement, Validation, fit
 from tutee.engine.objective import Objective
 from tutee.engine.optimizers import Recipe
-from tutee.errors import TuteeError
 from tutee.models import specs
 from tutee.models.hardware import seeded
-from tutee.models.predictor import Predictor, gather
-from tutee.models.taps import Outline
+from tutee.models.predictor import gather
 from tutee.objectives.features import Tutor, WithFeatures
-from tutee.objectives.pairing import pair_layers
-from tutee.objectives.soft_targets import Batch, SoftTargets, Targets
-from tutee.options import LOSSES, WITH_FEATURES, TrainOptions
+from tutee.objectives.soft_targets import SoftTargets, Targets
+from tutee.options import LOSSES, TrainOptions
 from tutee.tasks.network import Encoded, Network
-from tutee.tasks.text import TextNetwork
-from tutee.tasks.tokens import Tokens
 
 SAMPLE_ROWS = 16
 Judge = Callable[[Network], Judgement]
@@ -136,65 +129,3 @@ class Teaching(ABC):
             label=label,
         )
         return Trained(model, history)
-
-
-def all_outputs(model: Predictor, inputs: Inputs) -> np.ndarray:
-    """In fp32, with a progress bar."""
-    chunks, counts = [], inputs.answer_counts()
-    with progress.bar(f"Running {model.name}", len(inputs) if counts is None else int(counts.sum())) as advance:
-        for chunk in model.chunks(inputs):
-            chunks.append(chunk)
-            advance(len(chunk[0]))
-    return gather(chunks)
-
-
-def with_views(
-    outputs: np.ndarray,
-    inputs: Inputs,
-    rows: np.ndarray,
-    views: int | None,
-    ask: Callable[[Inputs, np.ndarray], np.ndarray],
-) -> np.ndarray:
-    """The teacher's outputs, followed by those for each further view of the images in `rows`."""
-    if not views or views == 1:
-        return outputs
-    shown = (rows[:, None] + len(inputs) * np.arange(1, views)).ravel()
-    outputs = np.concatenate([outputs, np.zeros(((views - 1) * len(outputs), outputs.shape[1]), np.float32)])
-    outputs[shown] = ask(seen := inputs.take(shown), seen.keys())
-    return outputs
-
-
-def feature_cases(options: TrainOptions) -> set[str]:
-    if options.features and options.teacher_weight == 0:
-        raise TuteeError("--features learns from the teacher. Raise --teacher-weight above 0.")
-    return {WITH_FEATURES} if options.features else set()
-
-
-def tutor_of(
-    teacher: Predictor, student: Network, inputs: Inputs, options: TrainOptions, quiet: bool = False
-) -> Tutor | None:
-    """The layers to match, if the options ask for any. The student then takes the plain path, on which they run."""
-    if not options.features:
-        return None
-    if not isinstance(teacher, Network):
-        raise TuteeError(f"--features reads the teacher's layers, and {teacher.name} is not a torch model.")
-    student.plain, teacher = True, teacher.with_model(teacher.model).eval()
-    teacher.plain = True
-    own, theirs, rows = student.encode(inputs), teacher.encode(inputs), np.arange(min(3, len(inputs)))
-    text = isinstance(student, TextNetwork) or student.mask(own.take(rows)) is not None
-    tokens = [getattr(encoded, "windows", encoded) for encoded in (own, theirs)]
-    ids = [encoded.ids if isinstance(encoded, Tokens) else () for encoded in tokens]
-    aligned = bool(np.array_equal(ids[0], ids[1]))
-    outlines = (
-        Outline(student.model, lambda: student.eval()(own.take(rows))),
-        Outline(teacher.model, lambda: teacher(theirs.take(rows))),
-    )
-    pairs = pair_layers(options.features, *outlines, text, aligned)
-    with progress.silenced(quiet):
-        progress.say(f"Matching layers: {', '.join(map(str, pairs))}")
-
-    def reading(batch: Batch) -> tuple[Callable[[], Any], Any]:
-        read = theirs.take(batch.rows)
-        return partial(teacher, read), teacher.mask(read)
-
-    return Tutor(teacher.model, pairs, reading, aligned, bool(options.kept_layers), outlines)

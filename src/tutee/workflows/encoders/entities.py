@@ -10,12 +10,12 @@ import pandas as pd
 from tutee import options as case
 from tutee.data.columns import Columns
 from tutee.data.labels import NO_LABEL, canonical, unnamed
-from tutee.data.read import Source
 from tutee.data.rows import MAX_CHARACTERS
+from tutee.data.source import Source
 from tutee.data.tags import Scheme
 from tutee.data.words import MAX_WORDS, WORD, Words, as_list, cleaned
 from tutee.errors import TuteeError, counted
-from tutee.metrics import confidences
+from tutee.metrics import confidences, probabilities
 from tutee.objectives.soft_targets import Targets
 from tutee.text_metrics import Tally, ratio
 from tutee.workflows.encoders.job import Job, Part
@@ -154,6 +154,9 @@ class Entities(Job):
     def _entities(self, logits: np.ndarray) -> list[list[int]]:
         has = self.scheme.has_entities
         return self.scheme.entities(logits.argmax(1), np.array([len(logits)])).tolist() if has else []
+
+    def gap(self, own: np.ndarray, theirs: np.ndarray) -> float:
+        return super().gap(probabilities(own, False), probabilities(theirs, False))
 
     def describe(self, row: int, output: np.ndarray) -> str:
         words = self.inputs.take(np.array([row])).words

@@ -13,8 +13,9 @@ from tutee.data.columns import USUAL_NAMES, Columns
 from tutee.data.delimited import plain_name
 from tutee.data.inputs import Inputs
 from tutee.data.labels import canonical
-from tutee.data.read import Reader, Source
+from tutee.data.read import Reader
 from tutee.data.rows import Rows, Wanted
+from tutee.data.source import Source
 from tutee.errors import TuteeError, shorten
 from tutee.objectives.soft_targets import NumberTargets, Targets
 from tutee.options import RunOptions
@@ -132,6 +133,10 @@ class Job(ABC):
     @abstractmethod
     def agreement(self, inputs: Any, first: np.ndarray, second: np.ndarray) -> tuple[str, float]:
         """How alike two models' outputs for some inputs are, at most 1, and the name of that measure."""
+
+    def gap(self, own: np.ndarray, theirs: np.ndarray) -> float:
+        """How far two models are apart on one row."""
+        return float(np.square(own - theirs).sum())
 
     @abstractmethod
     def describe(self, row: int, output: np.ndarray) -> str:

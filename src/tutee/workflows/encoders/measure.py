@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import torch
 
 from tutee import __version__
 from tutee.errors import TuteeError
@@ -65,7 +64,7 @@ def measure(
             for name, (a, b) in pairs.items()
             if metric not in AGREEMENTS and b in outputs and outputs[a] is not outputs[b]
         },
-        "disagreements": _disagreements(job, rows, outputs, models["student"]) if "teacher" in outputs else [],
+        "disagreements": _disagreements(job, rows, outputs) if "teacher" in outputs else [],
         "indexed": len(getattr(job, "indexed", ())),
         "rows": {"eval": len(rows), "scored": len(tallies["student"][metric].rows), "skipped": job.skipped},
         "teacher_rows_computed": scene.cached.computed if scene.cached else 0,
@@ -74,14 +73,11 @@ def measure(
     }
 
 
-def _disagreements(job: Job, rows: np.ndarray, outputs: Mapping[str, np.ndarray], student: Network) -> list[Any]:
+def _disagreements(job: Job, rows: np.ndarray, outputs: Mapping[str, np.ndarray]) -> list[Any]:
     """The rows whose outputs differ most, where the answers do too."""
     cuts = job.words.sizes[rows].cumsum()[:-1] if job.words else len(rows)
     parts = {role: np.split(outputs[role], cuts) for role in ("teacher", "student")}
-    gaps = [
-        float(student.distance(*map(torch.from_numpy, pair)))
-        for pair in zip(parts["student"], parts["teacher"], strict=True)
-    ]
+    gaps = [job.gap(own, theirs) for own, theirs in zip(parts["student"], parts["teacher"], strict=True)]
     found = []
     for at in np.argsort(gaps)[::-1][: 3 * EXAMPLES]:
         answers = {role: job.describe(rows[at], own[at]) for role, own in parts.items()}

@@ -20,6 +20,7 @@ from tutee.options import TrainOptions
 from tutee.report.figures import AGREEMENTS, score
 from tutee.tasks.network import Network
 from tutee.teachers.check import MIN_LABELS
+from tutee.teachers.views import with_views
 from tutee.text_metrics import Tally, difference
 from tutee.workflows.defaults import recipe_defaults
 from tutee.workflows.encoders.job import Job
@@ -28,7 +29,8 @@ from tutee.workflows.encoders.scene import EncoderScene
 from tutee.workflows.opening import Named
 from tutee.workflows.planning import ROLES, check_loss, open_student
 from tutee.workflows.shaping import cut_network
-from tutee.workflows.teaching import Judge, Teaching, feature_cases, tutor_of, with_views
+from tutee.workflows.teaching import Judge, Teaching
+from tutee.workflows.tutor import feature_cases, tutor_of
 
 
 class _Splitter(Splitter):

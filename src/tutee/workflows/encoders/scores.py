@@ -8,7 +8,7 @@ import pandas as pd
 
 from tutee import options as case
 from tutee.data.inputs import Texts
-from tutee.data.read import Source
+from tutee.data.source import Source
 from tutee.errors import TuteeError
 from tutee.models import hub
 from tutee.text_metrics import Tally, correlation, ratio

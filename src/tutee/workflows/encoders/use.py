@@ -8,12 +8,12 @@ import numpy as np
 
 from tutee.data.labels import class_order
 from tutee.errors import TuteeError
+from tutee.models.predictor import all_outputs
 from tutee.options import EvaluateOptions, PredictOptions
 from tutee.report import Report
 from tutee.workflows.encoders.measure import measure
 from tutee.workflows.encoders.scene import EncoderScene
 from tutee.workflows.opening import Named
-from tutee.workflows.teaching import all_outputs
 
 
 def predict(options: PredictOptions, task: str, model: Named, recipe: Mapping[str, Any]) -> list[dict[str, Any]]:

@@ -12,7 +12,7 @@ from tutee import options as case
 from tutee.data.delimited import plain_name
 from tutee.data.images import Images
 from tutee.data.inputs import Texts
-from tutee.data.read import Source
+from tutee.data.source import Source
 from tutee.errors import TuteeError
 from tutee.models import hub
 from tutee.models.adapters import fitted_linear

@@ -26,7 +26,7 @@ from tutee.workflows.language.scene import LanguageScene
 from tutee.workflows.language.student import cut_student
 from tutee.workflows.opening import Named
 from tutee.workflows.planning import ROLES, check_loss
-from tutee.workflows.teaching import feature_cases
+from tutee.workflows.tutor import feature_cases
 
 CHECKED_ROWS, NEIGHBOURS = 32, 8
 STATE_BYTES = 36

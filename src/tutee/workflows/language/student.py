@@ -47,7 +47,7 @@ def language_probe(scene: LanguageScene, teacher: LanguageModel, rows: np.ndarra
             yield states
 
     # Writing a token takes about as long in a narrow layer as in a wide one, so layers go before units do.
-    return Probe(speedup, None if scene.kind == MASKED else distance, outputs, least_share=1)
+    return Probe(speedup, None if scene.kind == MASKED else distance, outputs, least_share=1, tries=1)
 
 
 def cut_student(scene: LanguageScene, options: TrainOptions, rows: np.ndarray) -> tuple[LanguageModel, TrainOptions]:
