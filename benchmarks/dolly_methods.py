@@ -30,7 +30,7 @@ def cell(model, name, scale=1, digits=2):
 
 def main():
     arguments = parser(__doc__, "dolly.jsonl")
-    arguments.add_argument("--seconds", type=float, default=100)
+    arguments.add_argument("--seconds", type=float, default=75)
     given = arguments.parse_args()
     rows = [row for row in read_jsonl(given.data / "dolly.jsonl") if len(row["prompt"]) < 600]
     shared = {"data": rows[:3000], "eval_data": rows[-128:], "validation_share": 0, "control": False}

@@ -35,7 +35,7 @@ def main():
     arguments = parser(__doc__, "SST-2's train_phrases.csv and validation.csv")
     arguments.add_argument("--speedups", type=float, nargs="+", default=[2, 4])
     arguments.add_argument("--seeds", type=int, default=3)
-    arguments.add_argument("--steps", type=int, default=1200)
+    arguments.add_argument("--steps", type=int, default=800)
     arguments.add_argument("--mixtures", type=int, default=20_000)
     given = arguments.parse_args()
     test, table = read_csv(given.data / "validation.csv"), []

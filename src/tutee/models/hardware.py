@@ -1,5 +1,6 @@
 """The device, and the fastest arithmetic on it. The one part that knows about precision."""
 
+import copy
 import ctypes
 import gc
 import platform
@@ -74,6 +75,15 @@ def cast(parameters: Iterable[Tensor], dtype: torch.dtype) -> None:
     for parameter in parameters:
         if parameter.is_floating_point():
             parameter.data = parameter.data.to(dtype)
+
+
+def in_bf16(model: nn.Module) -> Any:
+    """A twin to run under autocast, which would otherwise cast these weights again for every pass."""
+    twins: dict[int, Any] = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
+    for module in model.modules():
+        if type(module) in (nn.Linear, nn.Conv2d):
+            twins |= {id(own): nn.Parameter(own.detach().bfloat16(), False) for own in module.parameters()}
+    return copy.deepcopy(model, twins)
 
 
 @contextmanager

@@ -9,6 +9,7 @@ import numpy as np
 from tutee import progress
 from tutee.data.inputs import Inputs
 from tutee.errors import TuteeError
+from tutee.models.hardware import in_bf16
 from tutee.models.predictor import Predictor
 from tutee.models.taps import Outline
 from tutee.objectives.features import Tutor
@@ -48,6 +49,9 @@ def tutor_of(
     pairs = pair_layers(options.features, *outlines, text, aligned)
     with progress.silenced(quiet):
         progress.say(f"Matching layers: {', '.join(map(str, pairs))}")
+
+    if options.precision == "bf16":
+        teacher = teacher.with_model(in_bf16(teacher.model))
 
     def reading(batch: Batch) -> tuple[Callable[[], Any], Any]:
         read = theirs.take(batch.rows)
