@@ -118,7 +118,7 @@ def test_a_reranker_keeps_its_scale_and_its_ranking(reranker, text_student):
 def test_a_regressor_that_ranks_backwards_is_not_used(reranker):
     rows = ranked().assign(label=lambda frame: 1 - frame.label)
     assert tutee.distill(reranker, data=rows, student_layers=1, **QUICK).report["teacher_weight"] == 0
-    with pytest.raises(TuteeError, match="row 3: the score 'high' is not a number"):
+    with pytest.raises(TuteeError, match="row 3: 'high' in the column of scores is not a plain number"):
         tutee.evaluate(reranker, rows.assign(label=[1, 0, None, "high"] * 75))
 
 
@@ -151,3 +151,11 @@ def test_queries_alone_are_enough_and_predict_agrees_with_evaluate(embedder):
     pairs = pd.DataFrame({"sentence1": texts(30, 1), "sentence2": texts(30, 2)})
     pairs["score"] = [line["similarity"] for line in tutee.predict(result, pairs)]
     assert tutee.evaluate(result, pairs)["models"]["student"]["score"] > 0.999
+
+
+def test_scores_may_have_a_decimal_comma_and_gaps(reranker):
+    rows = ranked(30).assign(label=np.linspace(0.1, 3, 30).round(2))
+    rows.loc[3, "label"] = np.nan
+    rows.to_csv("rows.csv", sep=";", decimal=",", na_rep="n/a")
+    written, given = (tutee.evaluate(reranker, data)["models"]["student"]["scores"] for data in ("rows.csv", rows))
+    assert written == given

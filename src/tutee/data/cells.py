@@ -32,11 +32,11 @@ def typed_table(frame: pd.DataFrame, source: Source, numeric: Mapping[Any, bool]
             if nested.any():
                 raise TuteeError(f"{source.place(int(nested.argmax()))}: the column {name} is nested. Flatten it.")
         contradicts = name in numeric and numeric[name] != is_numeric(cells) and cells.dtype != "category"
-        columns[name] = _typed(cells, source.place, numeric.get(name)) if source.untyped or contradicts else cells
+        columns[name] = typed_cells(cells, source.place, numeric.get(name)) if source.untyped or contradicts else cells
     return pd.DataFrame(columns)
 
 
-def _typed(cells: pd.Series, place: Callable[[int], str], numeric: bool | None) -> pd.Series:
+def typed_cells(cells: pd.Series, place: Callable[[int], str], numeric: bool | None) -> pd.Series:
     """Numbers where the column holds numbers, else its texts. `numeric` is given where a model knows.
 
     `NA` and its like are gaps among numbers and plain text among words. Codes such as `007` are text.

@@ -9,14 +9,13 @@ import pandas as pd
 
 from tutee import progress
 from tutee.data.batching import Ragged
+from tutee.data.cells import typed_cells
 from tutee.data.columns import USUAL_NAMES, Columns
 from tutee.data.delimited import plain_name
 from tutee.data.inputs import Inputs
-from tutee.data.labels import canonical
 from tutee.data.read import Reader
 from tutee.data.rows import Rows, Wanted
 from tutee.data.source import Source
-from tutee.errors import TuteeError, shorten
 from tutee.objectives.soft_targets import NumberTargets, Targets
 from tutee.options import RunOptions
 from tutee.text_metrics import Tally
@@ -152,13 +151,6 @@ SCORE_NAMES = (("label", "labels"), ("score", "similarity", "similarity_score", 
 
 def numbers(part: Part) -> np.ndarray:
     """Its labels, with NaN for none."""
-    values = np.full(len(part.labels), np.nan, np.float32)
-    for row, label in enumerate(part.labels):
-        text = {"true": "1", "false": "0", "": "nan"}.get(canonical(label) if np.ndim(label) == 0 else "?", str(label))
-        try:
-            values[row] = float(text)
-        except ValueError:
-            values[row] = np.inf
-        if np.isinf(values[row]):
-            raise TuteeError(f"{part.place(row)}: the score {shorten(text)!r} is not a number. Write it as 1234.5.")
-    return values
+    return typed_cells(pd.Series(part.labels, dtype=object, name="of scores"), part.place, True).to_numpy(
+        np.float32, copy=True
+    )
