@@ -32,7 +32,7 @@ def main():
     arguments = parser(__doc__, "the folders wikigold, wnut17 and stsb")
     arguments.add_argument("job", choices=["entities", "embeddings"])
     arguments.add_argument("options", nargs="*", metavar="NAME=VALUE", help="Further options of tutee.distill.")
-    given = arguments.parse_args()
+    given = arguments.parse_intermixed_args()
     result = globals()[given.job](given.data, **dict(option.split("=", 1) for option in given.options))
     print(result.report, result.recipe, result.report["seconds"], sep="\n\n")
 

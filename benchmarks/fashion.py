@@ -68,6 +68,7 @@ def arguments_of(description):
 def main():
     arguments = arguments_of(__doc__)
     arguments.add_argument("--seeds", type=int, default=3)
+    arguments.add_argument("--methods", nargs="+", default=["soft", "fitnet", "attention"])
     given = arguments.parse_args()
     (images, labels), test = read(given.data, "train"), read(given.data, "t10k")
     teacher, table = teacher_in(given.teacher, images, labels), []
@@ -76,7 +77,7 @@ def main():
     for name, config in STUDENTS.items():
         scores, seconds = {}, {}
         for seed in range(given.seeds):
-            for features in (None, "fitnet", "attention"):
+            for features in (None if own == "soft" else own for own in given.methods):
                 options = shared | {"features": features, "control": not features, "seed": seed}
                 report = tutee.distill(teacher, new_model(config, seed), **options).report
                 for role, arm in (("control", "control"), ("student", features or "soft targets")):

@@ -349,7 +349,7 @@ class TrainOptions(DecodingOptions, ScoringOptions):
         None, f"Also match inner layers: {listed(FEATURES)}, or several. fitnet:STUDENT=TEACHER names two layers."
     )
     feature_weight: Positive | None = option(
-        None, "How hard the features pull at the start, against all other terms. Default: 1.", WITH_FEATURES
+        None, "How hard the features pull, against all other terms. Default: 1.", WITH_FEATURES
     )
     views: Annotated[int, Field(ge=1, le=1000)] | None = option(
         None,

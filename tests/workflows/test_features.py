@@ -11,7 +11,8 @@ import tutee
 from tutee import TuteeError
 from tutee.engine.optimizers import Updater
 from tutee.models.taps import Outline, Tap, recording
-from tutee.objectives.features import WithFeatures
+from tutee.objectives.features import Match, Side, Tutor, WithFeatures
+from tutee.objectives.pairing import LayerPair
 from tutee.workflows import run_file
 
 TEXT = QUICK | {"steps": 30, "teacher_weight": 1, "validation_share": 0}
@@ -19,12 +20,13 @@ TEXT = QUICK | {"steps": 30, "teacher_weight": 1, "validation_share": 0}
 
 @pytest.fixture
 def objectives(monkeypatch):
-    """Each objective with features, with its terms at every step."""
+    """Each objective with features, with its unweighted terms at every step."""
     seen, forward = {}, WithFeatures.forward
 
     def noting(self, batch):
         terms = forward(self, batch)
-        seen.setdefault(self, []).append({name: term.item() / len(batch[0].rows) for name, term in terms.items()})
+        shares = zip(self.kinds, len(batch[0].rows) * self.balance, strict=True)
+        seen.setdefault(self, []).append({kind: (terms[kind] / share).item() for kind, share in shares})
         return terms
 
     monkeypatch.setattr(WithFeatures, "forward", noting)
@@ -183,3 +185,12 @@ def test_a_run_file_of_the_first_version_keeps_the_first_layers(text_teacher):
     assert run_file.read("run.yaml")["kept_layers"] == [0, 1, 2]
     result = tutee.train("run.yaml", teacher=text_teacher, data=sentences(50).text)
     assert result.recipe["kept_layers"] == [0, 1, 2]
+
+
+def test_between_unlike_layers_the_student_gains_nothing_by_blowing_up_its_states():
+    model, tap = mlp(), Tap("")
+    tutor = Tutor(model, [], print, True, False, [Outline(model, lambda: None)] * 2)
+    tokens, maps = 0.1 * torch.randn(16, 5, 8), Side({tap: 9 + torch.randn(16, 4, 3, 3)}, None)
+    match = Match(LayerPair("fitnet", tap, tap), tutor, Side({tap: tokens}, None), maps)
+    small, large = (match(Side({tap: scale * tokens}, None), maps).mean().item() for scale in (1, 100))
+    assert small == pytest.approx(large, rel=0.05) and small < 1

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from tutee.models.taps import Attended, Outline, Tap, recording
 from tutee.objectives.pairing import LayerPair
 
 MAX_RELATION_HEADS = 12
+BALANCE_EVERY, MAX_WEIGHT = 32, 1e6
 
 
 class Side(NamedTuple):
@@ -77,8 +78,10 @@ class Match(nn.Module):
         self.cosine = pair.kind == "hidden" and tutor.same_space and x.shape == y.shape
         self.spread = float(y.var()) + 1e-12
         if self.pools:
-            layers = nn.Linear(x.shape[1], y.shape[1]), nn.GELU(), nn.Linear(y.shape[1], y.shape[1])
-            self.adapter: nn.Module = nn.Sequential(*layers).to(x.device)
+            # It starts at the teacher's mean and ignores the student's scale. Else the student would blow its
+            # states up to reach that mean, and drown what they carry.
+            body = nn.Sequential(nn.LayerNorm(x.shape[1]), nn.Linear(x.shape[1], y.shape[1]), nn.GELU()).to(x.device)
+            self.adapter: nn.Module = body.append(fitted_linear(body(x), y))
         elif not self.cosine:
             self.adapter = fitted_linear(x, y)
 
@@ -117,7 +120,7 @@ def _relations(student: Tensor, teacher: Tensor, mask: Tensor | None) -> Tensor:
 
 
 class WithFeatures(Objective):
-    """The kinds of feature are weighted so that, at the start, they pull `strength` times as hard as the rest."""
+    """The kinds of feature are weighted so that together they pull `strength` times as hard as the rest."""
 
     balance: Tensor
 
@@ -137,46 +140,58 @@ class WithFeatures(Objective):
         self.prefetches = inner.prefetches
         self.kinds = list(dict.fromkeys(pair.kind for pair in tutor.pairs))
         self.weights = inner.weights | dict.fromkeys(self.kinds, strength / len(self.kinds))
+        self.register_buffer("balance", torch.full([len(self.kinds)], MAX_WEIGHT, device=arithmetic.device))
+        self._sample = sample._replace(batches=[batch := next(iter(sample.batches))])
         inner.train()
-        with arithmetic.active():
-            terms, own, theirs = self._read(*next(self._paired(sample)))
-        self.matches = nn.ModuleList(Match(pair, tutor, own, theirs) for pair in tutor.pairs)
-        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        with torch.no_grad(), arithmetic.active():
+            own, self._theirs = self._read(batch)[1], tutor.read(*tutor.reading(batch))
+        self.matches = nn.ModuleList(Match(pair, tutor, own, self._theirs) for pair in tutor.pairs)
 
-        def pull(loss: Tensor) -> float:
-            gradients = (
-                torch.autograd.grad(loss, trained, retain_graph=True, allow_unused=True) if loss.requires_grad else ()
-            )
-            return float(nn.utils.get_total_norm([gradient for gradient in gradients if gradient is not None]))
-
-        rest = pull(torch.stack([inner.weights[name] / sample.counts[name] * terms[name] for name in terms]).sum())
-        pulls = [pull(term / sample.rows) for term in self._matched(own, theirs).values()]
-        balance = [rest / own if own > 1e-6 * rest else 1.0 for own in pulls]
-        self.register_buffer("balance", torch.tensor(balance, device=arithmetic.device))
-
-    def _paired(self, step: Step) -> Iterator[tuple[Any, Any]]:
-        return ((batch, self.tutor.reading(batch)) for batch in step.batches)
-
-    def _read(self, batch: Any, reading: Any) -> tuple[dict[str, Tensor], Side, Side]:
+    def _read(self, batch: Any) -> tuple[dict[str, Tensor], Side]:
         with recording(self._model[0], [pair.student for pair in self.tutor.pairs]) as read:
             terms = self.inner(batch)
-        return terms, Side(read, self.mask(batch)), self.tutor.read(*reading)
+        return terms, Side(read, self.mask(batch))
 
     def _matched(self, own: Side, theirs: Side) -> dict[str, Tensor]:
         sums: dict[str, Any] = defaultdict(float)
-        for pair, match in zip(self.tutor.pairs, self.matches, strict=True):
-            sums[pair.kind] += match(own, theirs).sum()
+        with torch.autocast(self.balance.device.type, enabled=False):
+            for pair, match in zip(self.tutor.pairs, self.matches, strict=True):
+                sums[pair.kind] += match(own, theirs).sum()
         return sums
+
+    def _rebalance(self) -> None:
+        """By the gradients on the sample, matrix by matrix, since Adam steps each alike however small its gradient.
+
+        A weight never rises, so a term that is met comes to rest.
+        """
+        sample, trained = self._sample, [p for p in self._model[0].parameters() if p.requires_grad and p.ndim > 1]
+        terms, own = self._read(*sample.batches)
+
+        def pulls(loss: Tensor) -> Tensor:
+            found = (
+                torch.autograd.grad(loss, trained, retain_graph=True, allow_unused=True) if loss.requires_grad else ()
+            )
+            return torch.tensor([0.0 if g is None or g.is_sparse else float(g.norm()) for g in found] or [0.0])
+
+        rest = pulls(torch.stack([self.weights[name] / sample.counts[name] * terms[name] for name in terms]).sum())
+        for kind, term in enumerate(self._matched(own, self._theirs).values()):
+            ratios = rest / pulls(term / sample.rows)
+            if len(ratios := ratios[ratios.isfinite() & (ratios > 0)]):
+                self.balance[kind] = min(float(self.balance[kind]), float(ratios.median()))
 
     def prepare(self, step: int) -> Step:
         own = self.inner.prepare(step)
-        batches = list(self._paired(own)) if self.prefetches else self._paired(own)
-        return Step(batches, own.counts | dict.fromkeys(self.kinds, own.rows), own.rows)
+        due = step % BALANCE_EVERY == 0 or (step < BALANCE_EVERY and step.bit_count() == 1)
+        batches = ((batch, self.tutor.reading(batch), due and not n) for n, batch in enumerate(own.batches))
+        counts = own.counts | dict.fromkeys(self.kinds, own.rows)
+        return Step(list(batches) if self.prefetches else batches, counts, own.rows)
 
     def forward(self, batch: Any) -> dict[str, Tensor]:
-        terms, own, theirs = self._read(*batch)
-        with torch.autocast(self.balance.device.type, enabled=False):
-            matched = self._matched(own, theirs)
+        inner, reading, balance_is_due = batch
+        if balance_is_due:
+            self._rebalance()
+        terms, own = self._read(inner)
+        matched = self._matched(own, self.tutor.read(*reading))
         return terms | {kind: matched[kind] * weight for kind, weight in zip(self.kinds, self.balance, strict=True)}
 
     def carried(self) -> dict[str, Any]:
