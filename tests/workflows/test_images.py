@@ -16,6 +16,8 @@ from tutee.data.images import Images, Picture
 from tutee.data.read import Reader
 from tutee.models.pixels import Look
 from tutee.objectives.soft_targets import SoftTargets
+from tutee.tasks import slices
+from tutee.workflows import teaching
 
 QUICK = {"steps": 12, "batch_size": 16, "control": False, "quiet": True}
 
@@ -130,6 +132,8 @@ def test_images_that_do_not_fit_in_memory_train_alike_and_beside_the_loop(image_
 
     first, threads, prepare = train(), set(), SoftTargets.prepare
     monkeypatch.setattr(decoding, "has_room", lambda size: False)
+    for module in (teaching, slices):
+        monkeypatch.setattr(module, "has_idle_cores", lambda device: True)
     monkeypatch.setattr(SoftTargets, "prepare", lambda *given: threads.add(threading.get_ident()) or prepare(*given))
     assert same_weights(first, train())
     assert threads and threading.get_ident() not in threads

@@ -39,6 +39,11 @@ def has_native_bf16(device: torch.device) -> bool:
     return device.type == "cpu" and torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
 
 
+def has_idle_cores(device: torch.device) -> bool:
+    """Whether work in another thread is free. Beside a model on the CPU it made steps two thirds slower."""
+    return device.type != "cpu"
+
+
 def synchronise(device: torch.device) -> None:
     if device.type != "cpu":
         torch.accelerator.synchronize(device)

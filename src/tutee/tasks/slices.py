@@ -13,6 +13,7 @@ from tutee.data.batching import ahead
 from tutee.data.images import Images, Picture
 from tutee.data.inputs import Inputs
 from tutee.errors import TuteeError
+from tutee.models.hardware import has_idle_cores
 from tutee.models.pixels import Look
 
 VALUES_PER_PASS, PIXELS_PER_PASS = 1 << 19, 1 << 19
@@ -44,7 +45,7 @@ class Slices:
         kept: dict[Picture, Tensor] = {}
         pixels = PIXELS_PER_PASS * (1 if device.type == "cpu" else 8)
         rows_per_pass = int(np.clip(pixels // math.prod(look.size), 4, 256))
-        return cls(lambda rows: look.batch(images.take(rows), device, kept), rows_per_pass, slow=True)
+        return cls(lambda rows: look.batch(images.take(rows), device, kept), rows_per_pass, slow=has_idle_cores(device))
 
     @classmethod
     def of(cls, tensors: Tensor | dict[str, Tensor], device: torch.device) -> "Slices":

@@ -16,7 +16,7 @@ from tutee.engine.fit import History, Judgement, Validation, fit
 from tutee.engine.objective import Objective
 from tutee.engine.optimizers import Recipe
 from tutee.models import specs
-from tutee.models.hardware import seeded
+from tutee.models.hardware import has_idle_cores, seeded
 from tutee.models.predictor import gather
 from tutee.objectives.features import Tutor, WithFeatures
 from tutee.objectives.soft_targets import SoftTargets, Targets
@@ -77,7 +77,7 @@ class Teaching(ABC):
         sampler = Sampler(rows[has_label], rows[~has_label & (weight > 0)], options.batch_size, options.seed)
         batches = partial(self.encoded.batches, max_rows=options.micro_batch_size, training=True)
         objective = SoftTargets(model, batches, sampler, self.targets(weight), options.views or 1, self.words)
-        objective.prefetches = model.reads_images
+        objective.prefetches = model.reads_images and has_idle_cores(model.device)
         return objective
 
     def train(
