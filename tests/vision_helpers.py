@@ -34,7 +34,7 @@ def image_model(family, head=True, **settings):
         "vit": tokens | {"intermediate_size": 64},
         "dinov2": tokens,
     }[family]
-    config = AutoConfig.for_model(family, id2label=dict(enumerate(COLOURS)), **sizes | settings)
+    config = AutoConfig.for_model(family, **{"id2label": dict(enumerate(COLOURS))} | sizes | settings)
     return (AutoModelForImageClassification if head else AutoModel).from_config(config).eval()
 
 

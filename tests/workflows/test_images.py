@@ -230,3 +230,9 @@ def test_an_image_beside_other_columns_is_left_to_the_users_options():
     rows = [{"image": picture("red", n), "text": "a", "label": 0} for n in range(3)]
     for reader in (Reader(set(), keep_items=True), Reader(set(), wants_columns=True)):
         assert "text" in reader.read(rows, "data").content
+
+
+def test_classes_that_share_a_name_are_told_apart(tmp_path):
+    teacher = save_image_model(tmp_path / "t", "vit", id2label={0: "crane", 1: "hen", 2: "crane"})
+    result = tutee.distill(teacher, data=[picture("red", n) for n in range(9)], student_layers=1, **QUICK)
+    assert result.report["classes"] == ["crane (0)", "hen", "crane (2)"]

@@ -1,6 +1,7 @@
 """transformers and timm models of images: classifiers, and backbones that give a vector."""
 
 import json
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -56,7 +57,9 @@ class ImageNetwork(Pretrained):
 class ImageClassifier(ImageNetwork):
     def __init__(self, model: Any, processor: Any, name: str, device: torch.device) -> None:
         super().__init__(model, processor, name, device)
-        self.classes = hub.class_names(model)
+        names = hub.class_names(model)
+        times = Counter(names)  # ImageNet has two classes called crane
+        self.classes = [name if times[name] == 1 else f"{name} ({index})" for index, name in enumerate(names)]
         self.multi_label = model.config.problem_type == hub.MULTI_LABEL
 
     def run(self, tensors: Tensor) -> Tensor:
