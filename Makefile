@@ -18,7 +18,7 @@ demo: $(INSTALLED)
 test: $(INSTALLED)
 	HF_HUB_OFFLINE=1 $(BIN)/pytest
 
-# Downloads two models from the hub, and needs Chromium on the PATH.
+# Downloads models from the hub, and needs Chromium on the PATH.
 test-real: $(INSTALLED)
 	$(BIN)/pytest -m real
 

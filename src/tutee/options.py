@@ -58,7 +58,7 @@ def _as_class_weight(value: Any) -> Any:
 def _as_features(value: Any) -> Any:
     """Also accept {"fitnet": [("student.layer", "teacher.layer")], "attention": None}."""
     if not isinstance(value, Mapping):
-        return _as_list(value)
+        return [] if value == "none" else _as_list(value)
     wishes = []
     for kind, pairs in value.items():
         pairs = pairs.items() if isinstance(pairs, Mapping) else [pairs] if isinstance(pairs, str | tuple) else pairs
@@ -346,7 +346,9 @@ class TrainOptions(DecodingOptions, ScoringOptions):
     student_width: Count | None = option(None, "Its hidden size, which the number of heads follows.", WITH_CUT)
     student_units: Count | None = option(None, "Its feed-forward units in each layer.", WITH_CUT)
     features: Annotated[list[str] | None, BeforeValidator(_as_features)] = option(
-        None, f"Also match inner layers: {listed(FEATURES)}, or several. fitnet:STUDENT=TEACHER names two layers."
+        None,
+        f"Also match inner layers: {listed(FEATURES)}, or several. fitnet:STUDENT=TEACHER names two layers. "
+        "Default: none, or attention for an image student from a config file.",
     )
     feature_weight: Positive | None = option(
         None, "How hard the features pull, against all other terms. Default: 1.", WITH_FEATURES

@@ -16,6 +16,7 @@ from tutee import TuteeError, cli
 from tutee.engine import fit
 from tutee.models.loading import AUTO_CLASSES
 from tutee.teachers.language import LanguageTeacher
+from tutee.workflows.language import student
 
 ROWS, HELD = questions(60), questions(12, seed=5)
 GIVEN = {"data": ROWS, "eval_data": HELD, "student_layers": 1, "teacher_weight": 0.5, "control": False, **QUICK}
@@ -297,10 +298,8 @@ def test_the_verdict_says_when_answers_do_not_end(chat_teacher):
 
 
 def test_speedup_and_parameters_size_the_student(monkeypatch):
-    def by_depth(scene, row, models):
-        return {role: 2.0 + model.model.config.num_hidden_layers for role, model in models.items()}
-
-    monkeypatch.setattr("tutee.workflows.language.student.latencies", by_depth)
+    monkeypatch.setattr(student, "_plain_call", lambda scene, model, rows: 2.0 + model.config.num_hidden_layers)
+    monkeypatch.setattr(student, "median_ms", lambda times, **_: times)
     teacher, given = model_and_tokenizer("llama", layers=8), GIVEN | {"student_layers": None, "steps": 1}
     assert len(tutee.distill(teacher, **given).recipe["kept_layers"]) == 3
     assert 30_000 < tutee.distill(teacher, student_parameters=40_000, **given).student.num_parameters() <= 40_000
@@ -355,3 +354,18 @@ def test_a_narrow_student_learns_from_the_teachers_layers(family):
     torch.testing.assert_close(loaded.state_dict(), result.student.state_dict())
     assert 2 * loaded.config.hidden_size == teacher.config.hidden_size
     assert weights(plain).shape == weights(result).shape and not torch.allclose(weights(plain), weights(result))
+
+
+@pytest.mark.parametrize("family", ["llama", "t5", "bert"])
+def test_a_budget_of_time_is_met_in_plain_transformers(family, monkeypatch):
+    def layers_run(calls, **_):
+        seen = []
+        with torch.nn.modules.module.register_module_forward_hook(lambda *_: seen.append(1)):
+            totals = [(call(), len(seen))[1] for call in calls]
+        return totals[0], totals[1] - totals[0]
+
+    monkeypatch.setattr(student, "median_ms", layers_run)
+    given = GIVEN | {"student_layers": None, "speedup": 1.5}
+    if FAMILIES[family][0] == "masked-lm":
+        given |= {"data": prose(200), "eval_data": prose(30, seed=5), "generations": None, "max_new_tokens": None}
+    assert len(tutee.distill(model_and_tokenizer(family, layers=4), **given).recipe["kept_layers"]) == 2

@@ -7,7 +7,7 @@ import pytest
 import torch
 from helpers import same_weights
 from PIL import Image
-from vision_helpers import COLOURS, convnet, picture, processor, save_image_model, write_folder
+from vision_helpers import COLOURS, convnet, image_model, picture, processor, save_image_model, write_folder
 
 import tutee
 from tutee import TuteeError, cli
@@ -17,7 +17,7 @@ from tutee.data.read import Reader
 from tutee.models.pixels import Look
 from tutee.objectives.soft_targets import SoftTargets
 from tutee.tasks import slices
-from tutee.workflows import teaching
+from tutee.workflows import defaults, teaching
 
 QUICK = {"steps": 12, "batch_size": 16, "control": False, "quiet": True}
 
@@ -236,3 +236,11 @@ def test_classes_that_share_a_name_are_told_apart(tmp_path):
     teacher = save_image_model(tmp_path / "t", "vit", id2label={0: "crane", 1: "hen", 2: "crane"})
     result = tutee.distill(teacher, data=[picture("red", n) for n in range(9)], student_layers=1, **QUICK)
     assert result.report["classes"] == ["crane (0)", "hen", "crane (2)"]
+
+
+def test_new_weights_get_attention_transfer_unless_told_otherwise(image_teacher, photos, tmp_path, monkeypatch):
+    monkeypatch.setattr(defaults, "MIN_STEPS", 2)
+    image_model("vit").config.to_json_file(tmp_path / "vit.json")
+    given = {"data": photos, "control": False, "teacher_weight": 1, "views": 2, "quiet": True}
+    assert tutee.distill(image_teacher, "vit.json", **given).recipe["features"] == ["attention"]
+    assert not tutee.distill(image_teacher, "vit.json", features="none", **given).report["features"]

@@ -22,6 +22,7 @@ from tutee.models import specs
 from tutee.models.fingerprint import fingerprint
 from tutee.models.hardware import seeded
 from tutee.options import LOSSES, TrainOptions
+from tutee.tasks.image import ImageClassifier
 from tutee.teachers.function import FunctionTeacher
 from tutee.teachers.views import with_views
 from tutee.workflows.defaults import recipe_defaults
@@ -73,6 +74,12 @@ def open_teachers(options: TrainOptions) -> list[Named]:
 def open_student(options: TrainOptions) -> Named | None:
     with seeded(options.seed):
         return None if options.student is None else Named.of(options.student, "student")
+
+
+def _attention_helps(scene: Scene, options: TrainOptions) -> bool:
+    """Where it is measured to: for new weights that learn images. A stated length is part of a stated recipe."""
+    is_new = isinstance(scene.teachers[0], ImageClassifier) and str(options.student).endswith(".json")
+    return is_new and not (options.epochs or options.steps or options.teacher_weight == 0)
 
 
 class Plan:
@@ -146,6 +153,8 @@ class Plan:
             sample = scene.rows.inputs.take(train), scene.rows.keys[train]
             cut, options = cut_network(scene.teachers[0], *sample, options, scene.note)
             self.student = new_student(scene, options, train, cut)
+        if options.features is None and _attention_helps(scene, options):
+            options = options.replace(features=["attention"])
         tutor_of(scene.teachers[0], self.student, scene.rows.inputs.take(train[:8]), options, quiet=True)
         if scene.task == case.IMAGE and not options.views and any(teacher.paid for teacher in scene.teachers):
             options = options.replace(views=1)

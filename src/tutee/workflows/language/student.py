@@ -1,6 +1,6 @@
 """The untrained language student: cut from the teacher, and made ready to train."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
@@ -10,17 +10,31 @@ from torch import Tensor, nn
 
 from tutee.losses import forward_kl
 from tutee.losses.fused import Outputs, map_logits
+from tutee.models import hub
 from tutee.models.hardware import Arithmetic, cast, free_memory, seeded
 from tutee.models.language import LanguageModel
+from tutee.models.latency import median_ms
 from tutee.options import MASKED, TrainOptions
 from tutee.students import lora
-from tutee.workflows.language.measure import latencies
+from tutee.workflows.language.measure import TIMED_TOKENS
 from tutee.workflows.language.scene import LanguageScene
 from tutee.workflows.shaping import Probe, cut_model, settle_shape
 
 STUDIED_ROWS = 48
 ACTIVATION_BYTES = {"bf16": 8, "fp32": 14}
 """Kept for the backward pass, for each output of a linear layer."""
+
+
+def _plain_call(scene: LanguageScene, model: Any, rows: np.ndarray) -> Callable[[], Any]:
+    """As a user runs it. transformers spends more time between tokens than Tutee's generator, and no cut saves that."""
+    row = scene.typical(rows)
+    read = scene.corpus.pair(row).teacher.ids if scene.kind == MASKED else scene.prompts_of(row)[1]
+    ids = torch.from_numpy(read[-max(1, scene.corpus.max_length - TIMED_TOKENS) :]).long()[None].to(model.device)
+    if scene.kind == MASKED:
+        return lambda: model(input_ids=ids).logits[0, 0].cpu()
+    count = min(TIMED_TOKENS, scene.corpus.max_length - 1)
+    lengths = {"min_new_tokens": count, "max_new_tokens": count, "num_beams": 1, "do_sample": False}
+    return lambda: model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **lengths).cpu()
 
 
 def language_probe(scene: LanguageScene, teacher: LanguageModel, rows: np.ndarray) -> Probe:
@@ -37,8 +51,10 @@ def language_probe(scene: LanguageScene, teacher: LanguageModel, rows: np.ndarra
             return float(map_logits(lambda own, theirs, _: forward_kl(own, theirs), student, whole()).mean())
 
     def speedup(model: Any) -> float:
-        timed = latencies(scene, scene.typical(rows), {"teacher": teacher, "student": teacher.with_model(model)})
-        return timed["teacher"] / timed["student"]
+        cast(model.parameters(), teacher.model.dtype)
+        with hub.hushed():
+            slow, fast = median_ms([_plain_call(scene, own, rows) for own in (teacher.model, model)], min_rounds=3)
+        return slow / fast
 
     def outputs(model: Any) -> Iterator[Tensor]:
         for example in scene.sample(rows, STUDIED_ROWS):
@@ -46,7 +62,7 @@ def language_probe(scene: LanguageScene, teacher: LanguageModel, rows: np.ndarra
                 states = teacher.with_model(model)([example]).states
             yield states
 
-    # Writing a token takes about as long in a narrow layer as in a wide one, so layers go before units do.
+    # Timing a language model is slow, and a layer costs time however narrow it is, so only the shallowest is tried.
     return Probe(speedup, None if scene.kind == MASKED else distance, outputs, least_share=1, tries=1)
 
 
