@@ -88,9 +88,7 @@ def _within_budget(
         return sum(p.numel() for p in anatomy_of(anatomy.view(shape.layers)).blank(*shape[1:]).parameters())
 
     def speedup(shape: Shape) -> float:
-        # A view copies no weights. But an encoder-decoder model keeps further configs, which only a cut renews.
-        has_two_parts = getattr(getattr(anatomy.model, "config", None), "is_encoder_decoder", False)
-        shallow = shape[1:] == anatomy.whole[1:] and not has_two_parts
+        shallow = shape[1:] == anatomy.whole[1:]
         return probe.speedup(anatomy.view(shape.layers) if shallow else cut(anatomy.model, shape))
 
     most, least, wanted = options.student_parameters, budget.smallest(anatomy), options.speedup or DEFAULT_SPEEDUP

@@ -35,26 +35,26 @@ def tutor_of(
         return None
     if not isinstance(teacher, Network):
         raise TuteeError(f"--features reads the teacher's layers, and {teacher.name} is not a torch model.")
-    student.plain, teacher = True, teacher.with_model(teacher.model).eval()
-    teacher.plain = True
-    own, theirs, rows = student.encode(inputs), teacher.encode(inputs), np.arange(min(3, len(inputs)))
+    live = teacher.with_model(teacher.model).eval()
+    student.plain = live.plain = True
+    own, theirs, rows = student.encode(inputs), live.encode(inputs), np.arange(min(3, len(inputs)))
     text = isinstance(student, TextNetwork) or student.mask(own.take(rows)) is not None
     tokens = [getattr(encoded, "windows", encoded) for encoded in (own, theirs)]
     ids = [encoded.ids if isinstance(encoded, Tokens) else () for encoded in tokens]
     aligned = bool(np.array_equal(ids[0], ids[1]))
     outlines = (
         Outline(student.model, lambda: student.eval()(own.take(rows))),
-        Outline(teacher.model, lambda: teacher(theirs.take(rows))),
+        Outline(live.model, lambda: live(theirs.take(rows))),
     )
     pairs = pair_layers(options.features, *outlines, text, aligned)
     with progress.silenced(quiet):
         progress.say(f"Matching layers: {', '.join(map(str, pairs))}")
 
     if options.precision == "bf16":
-        teacher = teacher.with_model(in_bf16(teacher.model))
+        live = live.with_model(in_bf16(live.model))
 
     def reading(batch: Batch) -> tuple[Callable[[], Any], Any]:
         read = theirs.take(batch.rows)
-        return partial(teacher, read), teacher.mask(read)
+        return partial(live, read), live.mask(read)
 
-    return Tutor(teacher.model, pairs, reading, aligned, bool(options.kept_layers), outlines)
+    return Tutor(live.model, pairs, reading, aligned, bool(options.kept_layers), outlines)

@@ -1,5 +1,6 @@
 """The untrained language student: cut from the teacher, and made ready to train."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
@@ -14,7 +15,7 @@ from tutee.models import hub
 from tutee.models.hardware import Arithmetic, cast, free_memory, seeded
 from tutee.models.language import LanguageModel
 from tutee.models.latency import median_ms
-from tutee.options import MASKED, TrainOptions
+from tutee.options import MASKED, SEQ2SEQ, TrainOptions
 from tutee.students import lora
 from tutee.workflows.language.measure import TIMED_TOKENS
 from tutee.workflows.language.scene import LanguageScene
@@ -34,7 +35,15 @@ def _plain_call(scene: LanguageScene, model: Any, rows: np.ndarray) -> Callable[
         return lambda: model(input_ids=ids).logits[0, 0].cpu()
     count = min(TIMED_TOKENS, scene.corpus.max_length - 1)
     lengths = {"min_new_tokens": count, "max_new_tokens": count, "num_beams": 1, "do_sample": False}
-    return lambda: model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **lengths).cpu()
+
+    def call() -> Any:
+        from transformers import DynamicCache, EncoderDecoderCache
+
+        # Left to itself, transformers sizes T5's cache by the encoder, which a deeper decoder overruns.
+        own = {"past_key_values": EncoderDecoderCache(DynamicCache(), DynamicCache())} if scene.kind == SEQ2SEQ else {}
+        return model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **lengths, **own).cpu()
+
+    return call
 
 
 def language_probe(scene: LanguageScene, teacher: LanguageModel, rows: np.ndarray) -> Probe:
@@ -52,7 +61,7 @@ def language_probe(scene: LanguageScene, teacher: LanguageModel, rows: np.ndarra
 
     def speedup(model: Any) -> float:
         cast(model.parameters(), teacher.model.dtype)
-        with hub.hushed():
+        with hub.hushed(), warnings.catch_warnings(action="ignore", category=FutureWarning):
             slow, fast = median_ms([_plain_call(scene, own, rows) for own in (teacher.model, model)], min_rounds=3)
         return slow / fast
 
