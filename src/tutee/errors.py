@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 
 class TuteeError(Exception):
@@ -20,6 +20,12 @@ def flag(option: str) -> str:
 
 def nearest(name: str, candidates: Iterable[str]) -> str | None:
     return next(iter(difflib.get_close_matches(name, list(candidates), n=1)), None)
+
+
+def choice_hint(name: object, choices: Collection[str]) -> str:
+    """The nearest choice, or else all of them."""
+    guess = nearest(name, choices) if isinstance(name, str) else None
+    return f"Did you mean {guess}?" if guess else f"Choose from {listed(choices)}."
 
 
 def shorten(text: str, limit: int = 60) -> str:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tutee.errors import TuteeError, listed, nearest
+from tutee.errors import TuteeError, choice_hint, listed, nearest
 from tutee.models.taps import Outline, Tap
 from tutee.options import FEATURES
 
@@ -26,8 +26,7 @@ def pair_layers(
     for wish in wishes:
         kind, _, named = wish.partition(":")
         if kind not in FEATURES:
-            guess = nearest(kind, FEATURES)
-            hint = f"Did you mean {guess}?" if guess else f"Choose from {listed(FEATURES)}."
+            hint = choice_hint(kind, FEATURES)
             raise TuteeError(f"--features has no kind {kind}. {hint}")
         inside = kind == "relations" or (kind == "attention" and text)
         if inside and text and not aligned:

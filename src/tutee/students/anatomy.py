@@ -227,7 +227,7 @@ class _Chain(Anatomy):
         return [Rule(f"^{re.escape(name)}$", f"{n}", f"{n - 1}") for name, n in zip(self.names, before, strict=True)]
 
     def blank(self, width: int, units: int) -> Any:
-        modules: dict[str, Any] = OrderedDict(copy.deepcopy(self._copy_without([]))._modules)
+        modules: dict[str, Any] = OrderedDict(copy.deepcopy(self.model)._modules)
         size = 0
         for place, (name, module) in enumerate(modules.items()):
             if isinstance(module, nn.Linear):

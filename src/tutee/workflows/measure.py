@@ -7,7 +7,7 @@ import numpy as np
 
 from tutee import __version__, metrics
 from tutee.data.labels import labelled
-from tutee.errors import TuteeError, cause, listed, nearest
+from tutee.errors import TuteeError, cause, choice_hint
 from tutee.metrics import Metric, confidences, predictions
 from tutee.models import specs
 from tutee.models.latency import median_ms
@@ -23,8 +23,7 @@ SHARES = np.linspace(0, 1, 101)
 
 def check_metric(given: Any) -> None:
     if isinstance(given, str) and given not in METRICS and not specs.is_import(given):
-        guess = nearest(given, METRICS)
-        hint = f"Did you mean {guess}?" if guess else f"Choose from {listed(METRICS)}."
+        hint = choice_hint(given, METRICS)
         raise TuteeError(f"There is no metric {given}. {hint}")
 
 

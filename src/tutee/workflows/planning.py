@@ -15,7 +15,7 @@ from tutee.data import mixtures
 from tutee.data.inputs import Inputs
 from tutee.data.labels import NO_LABEL, ClassIndex, labelled
 from tutee.data.splits import Splitter
-from tutee.errors import TuteeError, cause, counted, listed, nearest
+from tutee.errors import TuteeError, cause, choice_hint, counted
 from tutee.losses import soft_term, yes_no_logits
 from tutee.metrics import predictions
 from tutee.models import specs
@@ -46,8 +46,7 @@ def check_loss(loss: Any, classes: int, multi_label: bool = False) -> None:
     if loss in LOSSES:
         return
     if isinstance(loss, str) and not specs.is_import(loss):
-        guess = nearest(loss, LOSSES)
-        hint = f"Did you mean {guess}?" if guess else f"Choose from {listed(LOSSES)}."
+        hint = choice_hint(loss, LOSSES)
         raise TuteeError(f"There is no loss {loss}. {hint}")
     student, teacher = torch.arange(14.0 * classes).sin().view(2, 7, -1)
     pair = [student.clone().requires_grad_(), teacher]

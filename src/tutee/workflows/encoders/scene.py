@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tutee.errors import TuteeError, counted, listed, nearest
+from tutee.errors import TuteeError, choice_hint, counted
 from tutee.models.hardware import choose_device
 from tutee.options import IMAGE_VECTORS, REGRESSION, TAGGING, TEXT_VECTORS, RunOptions
 from tutee.tasks.network import Network
@@ -43,8 +43,7 @@ class EncoderScene:
         self.cases = cases | kind.cases
         options.refuse_idle(self.cases)
         if metric is not None and metric not in kind.metrics:
-            guess = nearest(metric, kind.metrics) if isinstance(metric, str) else None
-            hint = f"Did you mean {guess}?" if guess else f"Choose from {listed(kind.metrics)}."
+            hint = choice_hint(metric, kind.metrics)
             raise TuteeError(f"--metric {getattr(metric, '__name__', metric)} does not score {task}. {hint}")
         self.job = kind(options, data, recipe or {})
         self.model: Any = model and model.pretrained(task, options, self.device)

@@ -14,7 +14,7 @@ from tutee import options as case
 from tutee import progress
 from tutee.data.dialogues import Dialogue, Document, TextReader
 from tutee.data.examples import Example, fitted, tokens
-from tutee.errors import TuteeError, counted, listed, nearest
+from tutee.errors import TuteeError, choice_hint, counted
 from tutee.models import loading
 from tutee.models.dialect import Dialect
 from tutee.models.generation import Decoding
@@ -102,8 +102,7 @@ class LanguageScene:
     def _check_metric(self, metric: Any) -> None:
         known = TEXT_METRICS[:1] if self.kind == MASKED else TEXT_METRICS
         if metric is not None and metric not in known:
-            guess = nearest(metric, known) if isinstance(metric, str) else None
-            hint = f"Did you mean {guess}?" if guess else f"Choose from {listed(known)}."
+            hint = choice_hint(metric, known)
             raise TuteeError(
                 f"--metric {getattr(metric, '__name__', metric)} does not score this language model. {hint}"
             )
