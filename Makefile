@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+LLAMA_SERVER ?= $(or $(shell command -v llama-server),.venv/llama/bin/llama-server)
 
-.PHONY: demo test test-real lint docs install
+.PHONY: demo test test-real test-llama lint docs install
 
 install: $(INSTALLED)
 
@@ -16,11 +17,18 @@ demo: $(INSTALLED)
 	$(BIN)/tutee demo
 
 test: $(INSTALLED)
-	HF_HUB_OFFLINE=1 $(BIN)/pytest
+	HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 # Downloads models from the hub, and needs Chromium on the PATH.
 test-real: $(INSTALLED)
 	$(BIN)/pytest -m real
+
+# Starts llama-server on loopback, with models that Tutee exports. Without one on the PATH it needs micromamba.
+test-llama: $(INSTALLED) $(LLAMA_SERVER)
+	LLAMA_SERVER=$(abspath $(LLAMA_SERVER)) $(BIN)/pytest -m llama
+
+.venv/llama/bin/llama-server:
+	micromamba create --yes --quiet --prefix $(abspath .venv/llama) --channel conda-forge 'llama.cpp=*=cpu*'
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -9,7 +9,7 @@ def table(model: type[options.Options], leaving_out: type[options.Options] = opt
     for name, field in model.model_fields.items():
         inherited = leaving_out.model_fields.get(name)
         if name != "model" and not (inherited and inherited.description == field.description):
-            needs = model.trait(name, "only")
+            needs = model.needs(name)
             rows.append(f"| `{flag(name)}` | {model.help(name)}{f' Needs {needs}.' if needs else ''} |")
     return "\n".join(rows)
 

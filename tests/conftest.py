@@ -2,12 +2,16 @@ import pytest
 import torch
 from encoder_helpers import save_embedder, save_tagger
 from helpers import blobs, mlp, save_text_model, sentences, trained
+from language_helpers import educated, saved
 from vision_helpers import save_image_model
 
 
 @pytest.fixture(autouse=True)
 def own_cache_and_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("TUTEE_CACHE_DIR", str(tmp_path / "cache"))
+    for provider in ("OPENAI", "ANTHROPIC"):  # no test may use a real key, or reach a real provider
+        monkeypatch.delenv(f"{provider}_API_KEY", raising=False)
+        monkeypatch.delenv(f"{provider}_BASE_URL", raising=False)
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
 
@@ -46,3 +50,14 @@ def embedder(tmp_path_factory):
 def text_student(tmp_path_factory):
     """The folder of an untrained DistilBERT with another vocabulary."""
     return save_text_model(tmp_path_factory.mktemp("student"), "distilbert", layers=1, classes=None, shuffle=True)
+
+
+@pytest.fixture(scope="session")
+def chat_teacher(tmp_path_factory):
+    """The folder of a three-layer Llama that answers `questions`."""
+    return saved(tmp_path_factory.mktemp("chat"), educated("llama"))
+
+
+@pytest.fixture(scope="session")
+def t5_teacher(tmp_path_factory):
+    return saved(tmp_path_factory.mktemp("t5"), educated("t5", steps=200))

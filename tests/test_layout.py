@@ -4,7 +4,19 @@ from pathlib import Path
 import tutee
 
 LAYERS = [
-    *("__main__", "cli", "workflows", "tasks", "objectives", "engine", "report", "teachers", "students", "models"),
+    *(
+        "__main__",
+        "cli",
+        "workflows",
+        "synthesis",
+        "tasks",
+        "objectives",
+        "engine",
+        "report",
+        "teachers",
+        "students",
+        "models",
+    ),
     *("data", "losses", "text_metrics", "metrics", "options", "files", "progress", "errors"),
 ]
 

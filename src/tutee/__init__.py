@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from tutee.errors import TuteeError
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 if TYPE_CHECKING:
     from tutee import losses
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from tutee.workflows.predict import load, predict
     from tutee.workflows.result import Result
     from tutee.workflows.study import study
+    from tutee.workflows.synthesize import synthesize
     from tutee.workflows.train import distill, train
 
 __all__ = [
@@ -31,6 +32,7 @@ __all__ = [
     "losses",
     "predict",
     "study",
+    "synthesize",
     "train",
 ]
 
@@ -45,6 +47,7 @@ _WORKFLOW_OF = {
     "load": "predict",
     "predict": "predict",
     "study": "study",
+    "synthesize": "synthesize",
     "train": "train",
 }
 

@@ -30,7 +30,7 @@ def _takes(model: type[options.Options]) -> Callable[[Callable[..., None]], Call
                 f"{flag(name)}/--no-{flag(name)[2:]}" if is_switch else flag(name),
                 name,
                 default=None,
-                multiple=name in REPEATABLE and field.annotation is Any,
+                multiple=name in REPEATABLE and field.annotation is Any and model is not options.SynthesisOptions,
                 metavar=None if is_switch else name.rpartition("_")[2].upper(),
                 help=model.help(name),
                 **OPTIONAL_VALUES.get(name, {}),
@@ -80,10 +80,24 @@ def train(run_file: str | None, **values: Any) -> None:
     """
     from tutee.workflows.run_file import merged
 
-    out = options.TrainOptions.parse(merged(run_file, _given(values))).out
-    if out is None:
+    asked = options.TrainOptions.parse(merged(run_file, _given(values)))
+    if asked.dry_run:
+        return _show(_verb("train")(run_file, **_given(values)))
+    if asked.out is None:
         raise TuteeError("--out is needed. It is the folder for the student and its report.")
-    _show(_verb("train")(run_file, **_given(values)).report, out / "report.html")
+    return _show(_verb("train")(run_file, **_given(values)).report, asked.out / "report.html")
+
+
+@cli.command()
+@_takes(options.SynthesisOptions)
+def synthesize(**values: Any) -> None:
+    """Have a teacher write training rows, and filter them.
+
+    It answers --data, invents more --seed-tasks, revises a student's drafts by --principles, or writes on --topics.
+    """
+    if not (values["out"] or values["dry_run"]):
+        raise TuteeError("--out is needed. It is the JSONL file to write.")
+    _show(_verb("synthesize")(**_given(values)))
 
 
 @cli.command()
@@ -106,7 +120,7 @@ def evaluate(model: str, **values: Any) -> None:
 @click.argument("model")
 @_takes(options.ExportOptions)
 def export(model: str, **values: Any) -> None:
-    """Write a model as an ONNX file, if that file agrees with it."""
+    """Write a model as an ONNX or GGUF file, if that file agrees with it."""
     _show(_verb("export")(model, **_given(values)))
 
 
@@ -150,7 +164,7 @@ def clear_cache(**values: Any) -> None:
     removed = tutee.clear_cache(**_given(values))
     _show(f"Removed {counted(sum(entry['rows'] for entry in removed), 'row')} of {counted(len(removed), 'teacher')}.")
     if spared := [entry for entry in tutee.list_cache(cache_dir=values["cache_dir"]) if entry["paid"]]:
-        _show(f"Kept the answers of {counted(len(spared), 'callable teacher')}; --paid removes them too.")
+        _show(f"Kept the answers of {counted(len(spared), 'paid teacher')}; --paid removes them too.")
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -40,6 +40,15 @@ def refuse_null_bytes(text: str, path: Path) -> None:
 
 
 @contextmanager
+def writing(place: object) -> Iterator[None]:
+    """Name the place where the disk fails."""
+    try:
+        yield
+    except OSError as error:
+        raise TuteeError(f"{place} cannot be written: {error.strerror}. Mend that, and run again.") from None
+
+
+@contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a scratch path that takes the place of `path` once it is whole and on disk."""
     scratch = path.with_name(f".{uuid.uuid4().hex}.partial")

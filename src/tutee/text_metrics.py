@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import numpy as np
+from rapidfuzz.distance import LCSseq
 from scipy import stats
 
 from tutee.errors import TuteeError
@@ -77,10 +78,7 @@ def rouge_l(answer: str, reference: str) -> float:
     own, theirs = (WORD.findall(text.casefold()) for text in (answer, reference))
     if not own or not theirs:
         return float(answer.strip() == reference.strip())
-    lengths, words = np.zeros(len(theirs) + 1, int), np.array(theirs)
-    for word in own:
-        lengths[1:] = np.maximum.accumulate(np.maximum(lengths[1:], lengths[:-1] + (words == word)))
-    return 2 * int(lengths[-1]) / (len(own) + len(theirs))
+    return 2 * LCSseq.similarity(own, theirs) / (len(own) + len(theirs))
 
 
 def exact_match(answer: str, reference: str) -> float:

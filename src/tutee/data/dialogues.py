@@ -96,10 +96,13 @@ class TextReader:
                 yield Document(f"{path}, line {line}", text, ends=False)
             yield Document(str(path), "")
             return
+        for source in self.sources(given, option):
+            yield from self.rows(source)
+
+    def sources(self, given: Any, option: str) -> Iterator[Source]:
         named = (self.prompt_column, self.completion_column, self.text_column, self.group_column)
         usual = {name for groups in (MESSAGES, PROMPTS, COMPLETIONS, DOCUMENTS) for group in groups for name in group}
-        for source in Reader(usual | {plain_name(name) for name in named if name}).parts(given, option):
-            yield from self._rows(source)
+        return Reader(usual | {plain_name(name) for name in named if name}).parts(given, option)
 
     def _columns(self, frame: pd.DataFrame, name: str) -> dict[str, Any]:
         """The column for each part of a row."""
@@ -133,7 +136,7 @@ class TextReader:
             if self.refuse_labels and (label := columns.usual(LABEL_NAMES[:1], "label_column")) is not None:
                 raise TuteeError(
                     f"{name} has the column {label}, but the teacher is a language model, not a trained classifier. "
-                    "Fine-tune it first, or give --task to distil the language model on the texts."
+                    "Name the classes with --labels a,b,c, or give --task to distil the language model on the texts."
                 )
             if completion is None and self.texts_are != "prompts":
                 return found | {"document": prompt}
@@ -142,7 +145,7 @@ class TextReader:
         system = columns.usual(SYSTEMS, "prompt_column", [prompt, completion])
         return found | {"prompt": prompt, "context": context, "completion": completion, "system": system}
 
-    def _rows(self, source: Source) -> Iterator[Dialogue | Document]:
+    def rows(self, source: Source) -> Iterator[Dialogue | Document]:
         if not isinstance(frame := source.content, pd.DataFrame):
             raise TuteeError(f"{source.name} holds numbers. A language model needs texts, prompts or messages.")
         if source.labels is not None:

@@ -92,8 +92,7 @@ def generate(
     if not len(prompts):
         return
     prompts, most = zip(*(room_for(dialect, prompt, decoding.max_new_tokens) for prompt in prompts), strict=True)
-    max_rows, max_tokens = CPU_BATCH if model.device.type == "cpu" else GPU_BATCH
-    max_tokens = min(max_tokens, max(1, free_memory(model.device) // 3 // _cache_bytes(model)))
+    max_rows, max_tokens = batch_limits(model)
     sizes = np.array([len(prompt) for prompt in prompts]) + most
     groups = group_by_length(
         sizes, max_tokens // decoding.beams or 1, max_rows // decoding.beams or 1, max_tokens // 8 or 1
@@ -112,6 +111,11 @@ def generate(
                 part = guide and guide._replace(prompts=[guide.prompts[row] for row in group])
                 found = _draw(model, dialect, own, decoding, limits, np.array(draws), keep_states, part)
         yield from (answer._replace(row=int(group[answer.row])) for answer in found)
+
+
+def batch_limits(model: LanguageModel) -> tuple[int, int]:
+    max_rows, max_tokens = CPU_BATCH if model.device.type == "cpu" else GPU_BATCH
+    return max_rows, min(max_tokens, max(1, free_memory(model.device) // 3 // _cache_bytes(model)))
 
 
 def _cache_bytes(model: LanguageModel) -> int:

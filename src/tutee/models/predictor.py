@@ -28,6 +28,7 @@ class Predictor(ABC):
     """A call may cost money, so none is made beyond the rows that are needed."""
     sealed = False
     """The fingerprint covers all that the output depends on."""
+    stored_in_bf16 = False
     call_ms: float | None = None
     """For a paid model: the time of the one-row calls that it was given anyway."""
     named_outputs: list[str] | None = None
@@ -47,6 +48,10 @@ class Predictor(ABC):
     def size(self) -> tuple[int | None, int | None]:
         """Parameters and bytes."""
         return None, None
+
+    def bought(self) -> int | None:
+        """For a model that keeps its answers itself: the rows that it had to ask for."""
+        return None
 
     def gains_from_bf16(self) -> bool:
         return False

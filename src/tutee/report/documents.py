@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any, Self
 
-from tutee.report import terminal
+from tutee.report import spending, terminal
 from tutee.report.page import render_page
 from tutee.report.styles import style_of
 
@@ -39,6 +39,16 @@ class Report(dict[str, Any]):
 class Export(dict[str, Any]):
     def __str__(self) -> str:
         return terminal.export_text(self)
+
+
+class Estimate(dict[str, Any]):
+    def __str__(self) -> str:
+        return spending.estimate_text(self)
+
+
+class Funnel(dict[str, Any]):
+    def __str__(self) -> str:
+        return terminal.funnel_text(self)
 
 
 class Study(dict[str, Any]):

@@ -3,6 +3,7 @@
 from tutee.errors import counted
 from tutee.options import TEXT_METRICS
 from tutee.report.figures import Figures, count, interval_text, milliseconds, score, shown_models, span, unit
+from tutee.report.spending import left_out, spent
 from tutee.report.verdict import delivery, few_rows, gap, speed, teacher_check, unclear
 
 LIKELIHOODS, ANSWERS = TEXT_METRICS[:2], TEXT_METRICS[2:]
@@ -54,6 +55,8 @@ def verdict(report: Figures) -> list[str]:
         _unfinished,
         teacher_check,
         _method,
+        left_out,
+        spent,
         _few_rows,
     )
     return [sentence for part in parts if (sentence := part(report))]

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from itertools import pairwise
 
+from tutee.errors import counted
 from tutee.report.figures import Figures, milliseconds, points, row_counts, score, span, unit
+from tutee.report.spending import spent
 from tutee.report.styles import style_of
 
 ARMS = {
@@ -34,6 +36,12 @@ def report_text(report: Figures) -> str:
 
 
 def export_text(export: Figures) -> str:
+    if export["format"] == "gguf":
+        return (
+            f"{export['file']} has {export['bytes']['gguf'] / 1e6:,.1f} MB. Its weights choose the model's own token "
+            f"at "
+            f"{score(export['agreement'])} of {export['tokens']:,} places."
+        )
     names = {"torch": "torch", "onnx": "ONNX" + " int8" * export["int8"]}
     rows = [
         [name, f"{export['bytes'][key] / 1e6:,.3g} MB", milliseconds(export["latency_ms"][key])]
@@ -45,6 +53,18 @@ def export_text(export: Figures) -> str:
         f"({export['measure']}: {score(export['agreement'])}; "
         f"outputs differ by at most {export['largest_difference']:.2g})."
     )
+
+
+def funnel_text(funnel: Figures) -> str:
+    left, rows = funnel["made"], [["", "rejected", "left"], ["made", "", f"{funnel['made']:,}"]]
+    for reason, count in funnel["rejected"].items():
+        left -= count
+        rows.append([reason, f"{count:,}", f"{left:,}"])
+    wrote = (
+        f"Wrote {counted(funnel['kept'], 'row')} to {funnel['file']}, and the rejected to {funnel['rejected_file']}."
+    )
+    sentences = [funnel["ending"], spent(funnel), funnel["file"] and wrote]
+    return "\n\n".join([_table(rows, 1), "\n".join(filter(None, sentences))]).strip("\n")
 
 
 def study_text(study: Figures) -> str:

@@ -2,6 +2,7 @@
 
 from tutee.errors import counted
 from tutee.report.figures import Figures, is_share, points, score, span, unit
+from tutee.report.spending import left_out, spent
 
 FEW_ROWS = 100
 
@@ -16,6 +17,8 @@ def verdict(report: Figures) -> list[str]:
         teacher_check,
         _hand_over,
         _truncated,
+        left_out,
+        spent,
         few_rows,
     )
     return [sentence for part in parts if (sentence := part(report))]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from xxhash import xxh3_64_intdigest, xxh3_128, xxh3_128_digest
 
-from tutee.data.dialogues import Dialogue, Document
+from tutee.data.dialogues import Dialogue, Document, Turn
 from tutee.data.examples import NOTHING, Pair, fitted, tokens, without_middle
 from tutee.data.inputs import KEY
 from tutee.data.spool import Spool
@@ -34,6 +34,8 @@ class Row(NamedTuple):
     teacher_prompt: np.ndarray = NOTHING
     question: str = ""
     reference: str | None = None
+    turns: Sequence[Turn] = ()
+    """The whole prompt, for a teacher that reads text."""
 
 
 class Corpus:
@@ -49,6 +51,7 @@ class Corpus:
         self._identities, self._groups, self._sizes = bytearray(), list[int](), list[tuple[int, int]]()
         self._group_numbers: dict[str | None, int] = {None: -1}
         self._held_lines, self._documents = set[int](), set[int]()
+        self.keeps_turns = False
         self.drops_repeats = False
         """Of documents. Their blocks would differ, so a split could not keep them on one side."""
 
@@ -113,7 +116,7 @@ class Corpus:
         row = self._with_answers(row, contexts[0], contexts[-1], answers) if answers else row
         kept = sum(map(len, (*row.contexts, *row.answers))) or min(whole, self.max_length)
         self.counts["truncated"] += kept < whole
-        self.add(row, identity, dialogue.group)
+        self.add(row._replace(turns=dialogue.prompt) if self.keeps_turns else row, identity, dialogue.group)
 
     def _with_answers(
         self, row: Row, contexts: Sequence[np.ndarray], theirs: Sequence[np.ndarray], answers: Sequence[np.ndarray]

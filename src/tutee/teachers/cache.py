@@ -114,7 +114,7 @@ class Shards:
         self._shards = {}
         if self.folder is not None and self.folder.is_dir():
             for path in self.folder.iterdir():
-                if re.fullmatch(rf"{_HASH}\.(arrow|damaged)|\.{_HASH}\.partial|{INFO}", path.name):
+                if re.fullmatch(rf"{_HASH}\.(arrow|jsonl|damaged)|\.{_HASH}\.partial|{INFO}", path.name):
                     path.unlink(missing_ok=True)
             if not any(self.folder.iterdir()):
                 self.folder.rmdir()

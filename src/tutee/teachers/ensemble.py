@@ -27,7 +27,10 @@ class CachedTeacher:
             self.cache = Cache.of(root, self.fingerprint, self.precision)
             self._spot_check(inputs, keys)
             self.cache.note(name=model.name, precision=self.precision, paid=model.paid)
-            model.named_outputs, model.call_ms = map(self.cache.info.get, ("named_outputs", "call_ms"))
+            model.named_outputs, model.call_ms = (
+                self.cache.info.get("named_outputs"),
+                self.cache.info.get("call_ms", model.call_ms),
+            )
         except OSError as error:
             raise TuteeError(f"The cache {root} cannot be written ({error.strerror}). See --cache-dir.") from None
 
@@ -35,6 +38,8 @@ class CachedTeacher:
         """bf16 if it is faster here and no output on a sample moves far."""
         if not self.model.gains_from_bf16():
             return "fp32"
+        if self.model.stored_in_bf16:
+            return "bf16"
         halved = Cache.of(root, self.fingerprint, "bf16")
         if not halved.info.get("agrees_with_fp32"):
             sample = inputs.take(np.argsort(keys)[:SAMPLE_ROWS])
@@ -109,7 +114,7 @@ class Ensemble:
 
     @property
     def computed(self) -> int:
-        return sum(member.computed for member in self.members)
+        return sum(m.computed if (bought := m.model.bought()) is None else bought for m in self.members)
 
     def logits(self, inputs: Inputs, keys: np.ndarray) -> np.ndarray:
         each = [m.logits(inputs, keys)[:, order] for m, order in zip(self.members, self._orders, strict=True)]

@@ -218,9 +218,18 @@ class LanguageTeacher:
         return Targets(joined, None if features[0] is None else torch.cat(features))
 
     def answers(
-        self, dialect: Dialect, prompts: Sequence[np.ndarray], decoding: Decoding, seed: int, keep_states: bool = False
+        self,
+        dialect: Dialect,
+        prompts: Sequence[np.ndarray],
+        decoding: Decoding,
+        seed: int,
+        keep_states: bool = False,
+        draws: Sequence[int] = (),
     ) -> list[np.ndarray]:
-        """Each is stored as it finishes. With `keep_states`, so are its word-level targets, from the same pass."""
+        """Each is stored as it finishes. With `keep_states`, so are its word-level targets, from the same pass.
+
+        Equal prompts get one answer, unless their numbers in `draws` differ.
+        """
         settings = [
             asdict(decoding),
             dialect.stops,
@@ -230,7 +239,7 @@ class LanguageTeacher:
             seed if decoding.temperature else None,
         ]
         cache, states = self._cache("answers", *settings), self.cache(Form())
-        keys = [xxh3_128_digest(prompt.data) for prompt in prompts]
+        keys = [xxh3_128_digest(p.data, draw) for p, draw in zip(prompts, draws or [0] * len(prompts), strict=True)]
         found = {key: np.frombuffer(stored, np.int32) for key in keys if (stored := cache.get(key)) is not None}
         missing = {key: prompt for key, prompt in zip(keys, prompts, strict=True) if key not in found}
         if missing:

@@ -6,6 +6,12 @@ from typing import Any
 from tutee.errors import TuteeError
 from tutee.options import CacheOptions, ClearOptions
 from tutee.teachers.cache import Shards
+from tutee.teachers.journal import Journal
+
+
+def _caches(options: CacheOptions) -> list[Shards]:
+    found = Shards.all(options.cache_folder())
+    return [Journal(cache.folder) if any(Journal(cache.folder).paths()) else cache for cache in found]
 
 
 def _entry(cache: Shards) -> dict[str, Any]:
@@ -24,13 +30,13 @@ def _entry(cache: Shards) -> dict[str, Any]:
 
 def list_cache(**given: Any) -> list[dict[str, Any]]:
     """An entry for each teacher and precision in the cache."""
-    return [_entry(cache) for cache in Shards.all(CacheOptions.parse(given).cache_folder())]
+    return [_entry(cache) for cache in _caches(CacheOptions.parse(given))]
 
 
 def clear_cache(**given: Any) -> list[dict[str, Any]]:
-    """Remove stored outputs and return their entries. A callable's, which may have cost money, need `paid=True`."""
+    """Remove stored outputs and return their entries. Those that may have cost money need `paid=True`."""
     options = ClearOptions.parse(given)
-    entries = [(cache, _entry(cache)) for cache in Shards.all(options.cache_folder())]
+    entries = [(cache, _entry(cache)) for cache in _caches(options)]
     chosen = [(cache, entry) for cache, entry in entries if options.teacher in (None, entry["id"], entry["teacher"])]
     if options.teacher and not chosen:
         raise TuteeError(f"The cache has no teacher {options.teacher}. See `tutee cache list`.")

@@ -1,6 +1,8 @@
 """`tutee evaluate`: the report, without training."""
 
 import time
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -26,31 +28,35 @@ def evaluate(model: Any, data: Any = None, teacher: Any = None, **given: Any) ->
         if output:
             output.refuse_foreign(list(Report.FILES))
         named, teachers = Named.of(options.model, "model"), teachers_of(options.teacher, "teacher")
-        recipe = its_run(model, named)[1]
+        recipe, ledger = its_run(model, named)[1], output.ledger if output else None
         task = task_of([named], options.task)
         if task in (*LANGUAGE_MODELS, *ENCODERS):
             task_of(teachers, task)
-            theirs = task_of(teachers, None)
+            theirs = next((own.task for own in teachers), None)
             task = theirs if theirs in LANGUAGE_MODELS and task in LANGUAGE_MODELS else task
-            use = language if task in LANGUAGE_MODELS else encoders
-            report = use.evaluate(options, task, named, next(iter(teachers), None), recipe, began)
+            use = partial(language.evaluate, ledger=ledger) if task in LANGUAGE_MODELS else encoders.evaluate
+            report = use(options, task, named, next(iter(teachers), None), recipe, began)
         else:
-            report = _evaluate_classifier(options, named, teachers, began)
+            report = _evaluate_classifier(options, named, teachers, began, ledger)
         if output:
             output.publish(report.save, finished=True)
     return report
 
 
-def _evaluate_classifier(options: EvaluateOptions, named: Named, teachers: list[Named], began: float) -> Report:
+def _evaluate_classifier(
+    options: EvaluateOptions, named: Named, teachers: list[Named], began: float, ledger: Path | None
+) -> Report:
     check_metric(options.metric)
-    scene, threshold = open_scene(options, named, teachers, "data")
-    rows, labels = np.arange(len(scene.rows)), scene.labels
-    truncated = scene.count_truncated(scene.models)
-    asked = time.perf_counter()
+    scene, threshold = open_scene(options, named, teachers, "data", ledger)
+    truncated, labels = scene.count_truncated(scene.models), scene.labels
+    asked, shuffled = time.perf_counter(), np.argsort(scene.rows.keys, kind="stable")
+    rows = np.sort(shuffled[scene.answered(shuffled)])
+    scene.account.refuse_too_few(evaluation=rows)
+    labels = labels[rows]
     logits = {"teacher": scene.teacher_logits(rows)} if scene.teachers else {}
     teacher_seconds = time.perf_counter() - asked
     _, truth = reference(labels, predictions(logits["teacher"], scene.multi_label) if logits else None)
-    logits["student"] = model_logits(scene)
+    logits["student"] = model_logits(scene)[rows]
     metric = choose_metric(options.metric, truth, len(scene.classes))
     figures = measure(scene, metric, rows, logits, {"student": scene.models[0]})
     if scene.teachers:
@@ -63,5 +69,6 @@ def _evaluate_classifier(options: EvaluateOptions, named: Named, teachers: list[
         "seconds": {"teacher": teacher_seconds, "train": 0.0, "total": time.perf_counter() - began},
         "device": str(scene.device),
         "notes": scene.notes,
+        **scene.account.figures(),
     }
     return Report.with_verdict(figures)

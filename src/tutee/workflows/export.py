@@ -1,4 +1,4 @@
-"""`tutee export`: write the model as an ONNX file, run that file, and keep it only if it agrees with the model."""
+"""`tutee export`: write the model as an ONNX or GGUF file, and keep it only if it agrees with the model."""
 
 import json
 import tempfile
@@ -11,18 +11,19 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from tutee import progress
+from tutee import files, progress
 from tutee.data.inputs import Inputs
 from tutee.errors import TuteeError
 from tutee.metrics import class_counts, correct, predictions
-from tutee.models import onnx
+from tutee.models import gguf, onnx
 from tutee.models.latency import median_ms
 from tutee.models.predictor import all_outputs
-from tutee.options import ENCODERS, IMAGE_VECTORS, LANGUAGE_MODELS, TEXT_VECTORS, ExportOptions
+from tutee.options import CAUSAL, ENCODERS, IMAGE_VECTORS, LANGUAGE_MODELS, TEXT_VECTORS, ExportOptions
 from tutee.report import Export
 from tutee.tasks.network import Network
 from tutee.tasks.text import TextNetwork
 from tutee.workflows.encoders.scene import EncoderScene
+from tutee.workflows.language.export import write_checked
 from tutee.workflows.opening import Named
 from tutee.workflows.predict import its_run, open_scene
 from tutee.workflows.run_file import PYTHON_OBJECT
@@ -35,40 +36,60 @@ Agreement = Callable[[np.ndarray, np.ndarray], tuple[str, float]]
 
 
 def export(model: Any, out: Any = None, **given: Any) -> Export:
-    """Write a classifier, a tagger, a regressor or an embedding model as ONNX. `model` may be a run's `Result`.
+    """Write a causal language model as GGUF, or another model as ONNX. `model` may be a run's `Result`.
 
-    The file is run in ONNX Runtime on `data`. If it disagrees with the model, nothing is written and this raises.
+    If the file disagrees with the model, nothing is written and this raises.
     """
     options = ExportOptions.parse({"model": model, "out": out, **given})
-    onnx.require()
+    named = Named.of(options.model, "model")
+    options = options.replace(format=_format(options, named))
+    (gguf if options.format == "gguf" else onnx).require()
     _refuse_replacing(options)
-    with progress.silenced(options.quiet):
-        task, network, inputs, agreement = _open(options)
-        try:
-            options.out.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(prefix=".", suffix=".partial", dir=options.out.parent) as scratch:
-                path = Path(scratch, "model.onnx")
-                _write(network, task, inputs, options.int8, path)
-                figures = _check(network, inputs, agreement, options, path)
-                _refuse_replacing(options)
-                path.replace(options.out)
-        except OSError as error:
-            raise TuteeError(f"{options.out} cannot be written: {error.strerror}.") from None
-    return Export(file=str(options.out), format=options.format, int8=options.int8, task=task, **figures)
+    with progress.silenced(options.quiet), files.writing(options.out):
+        write = _as_gguf(options, named) if options.format == "gguf" else _as_onnx(options, named)
+        options.out.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".", suffix=".partial", dir=options.out.parent) as scratch:
+            figures = write(path := Path(scratch, f"model.{options.format}"))
+            _refuse_replacing(options)
+            path.replace(options.out)
+    return Export(file=str(options.out), format=options.format, int8=options.int8, **figures)
+
+
+def _format(options: ExportOptions, named: Named) -> str:
+    wanted = options.format or ("gguf" if named.task == CAUSAL or options.out.suffix == ".gguf" else "onnx")
+    if wanted == "onnx" and named.task in LANGUAGE_MODELS:
+        other = " Give --format gguf." * (named.task == CAUSAL)
+        raise TuteeError(f"{named.name} is a language model, and those are not exported to ONNX.{other}")
+    if wanted == "gguf" and named.task not in (CAUSAL, None):
+        raise TuteeError(f"GGUF is for causal language models, and {named.name} is none.")
+    if wanted == "gguf" and options.out.suffix == ".onnx":
+        raise TuteeError(f"{named.name} is a language model, and those are not exported to ONNX. Name a .gguf file.")
+    return wanted
+
+
+def _as_gguf(options: ExportOptions, named: Named) -> Callable[[Path], dict[str, Any]]:
+    return lambda path: {"task": CAUSAL, **write_checked(named, its_run(options.model, named)[1], options, path)}
+
+
+def _as_onnx(options: ExportOptions, named: Named) -> Callable[[Path], dict[str, Any]]:
+    task, network, inputs, agreement = _open(options, named)
+
+    def write(path: Path) -> dict[str, Any]:
+        _write(network, task, inputs, options.int8, path)
+        return {"task": task, **_check(network, inputs, agreement, options, path)}
+
+    return write
 
 
 def _refuse_replacing(options: ExportOptions) -> None:
     out = options.out
-    if (out.exists() or out.is_symlink()) and not onnx.is_ours(out):
+    if (out.exists() or out.is_symlink()) and not (gguf if options.format == "gguf" else onnx).is_ours(out):
         raise TuteeError(f"{out} exists, and Tutee did not write it. Give --out the name of a new file.")
     if out.exists() and not options.overwrite:
         raise TuteeError(f"{out} holds an earlier export. Add --overwrite, or choose another --out.")
 
 
-def _open(options: ExportOptions) -> tuple[str, Network, Inputs, Agreement]:
-    named = Named.of(options.model, "model")
-    if named.task in LANGUAGE_MODELS:
-        raise TuteeError(f"{named.name} is a language model, and those are not exported to ONNX.")
+def _open(options: ExportOptions, named: Named) -> tuple[str, Network, Inputs, Agreement]:
     recipe = its_run(options.model, named)[1]
     stored = (recipe.get(name) for name in ("eval_data", "data"))
     data = (

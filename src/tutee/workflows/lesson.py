@@ -25,6 +25,11 @@ class Lesson(Teaching):
     row_weights: np.ndarray
     splitter: Splitter
     metric: Metric
+    unanswered: np.ndarray
+    """Rows for which an API gave no answer, and which therefore say nothing of the teacher."""
+
+    def answered(self, rows: np.ndarray) -> np.ndarray:
+        return rows[~np.isin(rows, self.unanswered)]
 
     @property
     def multi_label(self) -> bool:

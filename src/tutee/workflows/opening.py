@@ -16,7 +16,18 @@ from tutee import files
 from tutee.errors import TuteeError, cause, flag
 from tutee.models import hub, kinds, sentences, specs, vision
 from tutee.models.predictor import Predictor
-from tutee.options import CLASSIFIERS, IMAGE, IMAGE_VECTORS, REGRESSION, TAGGING, TEXT, TEXT_VECTORS, RunOptions
+from tutee.options import (
+    CAUSAL,
+    CLASSIFIERS,
+    IMAGE,
+    IMAGE_VECTORS,
+    REGRESSION,
+    SEQ2SEQ,
+    TAGGING,
+    TEXT,
+    TEXT_VECTORS,
+    RunOptions,
+)
 from tutee.students.mlp import MLP
 from tutee.tasks.embedding import TextEmbedder
 from tutee.tasks.image import ImageClassifier, ImageEmbedder
@@ -27,6 +38,7 @@ from tutee.tasks.tagging import Tagger
 from tutee.tasks.text import TextClassifier, TextRegressor
 from tutee.teachers.estimator import EstimatorTeacher, is_estimator
 from tutee.teachers.function import FunctionTeacher
+from tutee.teachers.providers import Endpoint
 
 NETWORKS: dict[str, Any] = {
     TEXT: TextClassifier,
@@ -62,6 +74,8 @@ class Named:
             model = given.student
             model = copy.deepcopy(model).merge_and_unload() if hasattr(model, "merge_and_unload") else model
             return cls(option, given.report["models"]["student"]["name"], (model, given.tokenizer))
+        if endpoint := Endpoint.of(given):
+            return cls(option, given, endpoint)
         found = specs.model(given, option)
         return cls(option, given, sentences.cross_encoder_parts(found) if kinds.is_a(found, "CrossEncoder") else found)
 
@@ -79,6 +93,14 @@ class Named:
     def is_transformers(self) -> bool:
         return (isinstance(self.found, str) and not self.saved) or hub.is_transformers(self.found)
 
+    @property
+    def is_api(self) -> bool:
+        return isinstance(self.found, Endpoint)
+
+    @property
+    def is_chat(self) -> bool:
+        return self.is_api or self.task in (CAUSAL, SEQ2SEQ)
+
     @cached_property
     def task(self) -> str | None:
         """As far as the model itself tells."""
@@ -89,8 +111,14 @@ class Named:
     @property
     def needs_text(self) -> bool:
         """A bare transformers model can also take rows that are tokenized already."""
-        return isinstance(self.found, TextClassifier) or (
-            self.is_transformers and not isinstance(self.found, nn.Module) and self.task not in (IMAGE, IMAGE_VECTORS)
+        return (
+            self.is_chat
+            or isinstance(self.found, TextClassifier)
+            or (
+                self.is_transformers
+                and not isinstance(self.found, nn.Module)
+                and self.task not in (IMAGE, IMAGE_VECTORS)
+            )
         )
 
     def pretrained(self, task: str, options: RunOptions, device: torch.device, teacher: Any = None) -> Any:
@@ -128,6 +156,8 @@ class Named:
         found = self.found
         if isinstance(found, Network):
             return found.copied_to(device)
+        if self.is_api:
+            raise TuteeError(f"{self.name} is behind an API, so it can only be a teacher.")
         if self.is_transformers and task in (TEXT, IMAGE):
             return self.pretrained(task, options, device, teacher)
         if self.is_transformers and not isinstance(found, nn.Module):
@@ -164,9 +194,12 @@ class Named:
         return classifier
 
 
-def task_of(models: Sequence[Named], task: str | None) -> str | None:
-    """The task as given, or as the first model tells it."""
-    task = task or next((model.task for model in models[:1]), None)
+def task_of(models: Sequence[Named], task: str | None, labels: Any = None) -> str | None:
+    """The task as given, or as the first model tells it. A chat model that is given `labels` classifies."""
+    if not task and models:
+        task = TEXT if labels and models[0].is_chat else CAUSAL if models[0].is_api else models[0].task
+    if task not in (TEXT, CAUSAL, SEQ2SEQ) and (api := next((model for model in models if model.is_api), None)):
+        raise TuteeError(f"{api.name} can classify texts, with --labels, or answer prompts. It cannot teach {task}.")
     if task not in (None, *CLASSIFIERS) and len(models) > 1:
         raise TuteeError("An ensemble can be made of classifiers only. Give one model as --teacher.")
     return task

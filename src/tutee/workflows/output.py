@@ -24,32 +24,33 @@ def _digest(path: Path) -> str:
 
 
 class Output:
-    def __init__(self, folder: Path, verb: str) -> None:
-        self.folder, self.verb = folder, verb
-        self.private = folder / ".tutee"
+    def __init__(self, folder: Path, private: Path, verb: str, shown: Path) -> None:
+        self.folder, self.private, self.verb, self._shown = folder, private, verb, shown
+        self.ledger = private / "spent"
+        """What an unfinished run has spent on an API."""
         self.work = self.private / "work"
         """Checkpoints and what an unfinished run has decided."""
         self._manifest = read_json(self.private / "files.json")
 
     @classmethod
     @contextmanager
-    def claim(cls, folder: Path | None, verb: str, overwrite: bool) -> Iterator["Output | None"]:
-        """Hold the folder for one run. If the run leaves nothing, neither does this."""
-        if folder is None:
+    def claim(cls, out: Path | None, verb: str, overwrite: bool, is_file: bool = False) -> Iterator["Output | None"]:
+        """Hold a folder, or a file in one, for one run. If the run leaves nothing, neither does this."""
+        if out is None:
             yield None
             return
-        private = folder / ".tutee"
+        folder, private = (out.parent, out.with_name(f".{out.name}.tutee")) if is_file else (out, out / ".tutee")
         made = [path for path in (private, *private.parents) if not path.exists()]
         lock = FileLock(private / "lock", timeout=0)
         try:
             private.mkdir(parents=True, exist_ok=True)
             lock.acquire()
         except Timeout:
-            raise TuteeError(f"Another run is writing to {folder}. Wait for it, or choose another --out.") from None
+            raise TuteeError(f"Another run is writing to {out}. Wait for it, or choose another --out.") from None
         except OSError as error:
-            raise TuteeError(f"--out {folder} cannot be written: {error.strerror}.") from None
+            raise TuteeError(f"--out {out} cannot be written: {error.strerror}.") from None
         try:
-            output = cls(folder, verb)
+            output = cls(folder, private, verb, out)
             output._refuse_replacing(overwrite)
             yield output
         finally:
@@ -66,7 +67,7 @@ class Output:
                 f"{self.folder} holds the output of `tutee {self._manifest['verb']}`. Choose another --out."
             )
         if self.finished and not overwrite:
-            raise TuteeError(f"{self.folder} holds a finished run. Add --overwrite, or choose another --out.")
+            raise TuteeError(f"{self._shown} holds a finished run. Add --overwrite, or choose another --out.")
 
     @property
     def finished(self) -> bool:
@@ -137,6 +138,7 @@ class Output:
             self._record(new, finished)
         if finished:
             shutil.rmtree(self.work, ignore_errors=True)
+            self.ledger.unlink(missing_ok=True)
 
     def _record(self, digests: dict[str, list[str]], finished: bool) -> None:
         self._manifest = {"format": FORMAT, "verb": self.verb, "finished": finished, "files": digests}

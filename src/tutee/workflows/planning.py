@@ -3,7 +3,9 @@
 import os
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,7 @@ import torch
 from tutee import options as case
 from tutee import progress
 from tutee.data import mixtures
-from tutee.data.inputs import Inputs
+from tutee.data.inputs import Inputs, Texts
 from tutee.data.labels import NO_LABEL, ClassIndex, labelled
 from tutee.data.splits import Splitter
 from tutee.errors import TuteeError, cause, choice_hint, counted
@@ -21,10 +23,13 @@ from tutee.metrics import predictions
 from tutee.models import specs
 from tutee.models.fingerprint import fingerprint
 from tutee.models.hardware import seeded
+from tutee.models.predictor import SMALLEST_PROBABILITY
 from tutee.options import LOSSES, TrainOptions
+from tutee.report import Estimate
 from tutee.tasks.image import ImageClassifier
 from tutee.teachers.function import FunctionTeacher
 from tutee.teachers.views import with_views
+from tutee.workflows.buying import buying_order
 from tutee.workflows.defaults import recipe_defaults
 from tutee.workflows.lesson import Lesson
 from tutee.workflows.measure import check_metric, choose_metric
@@ -84,10 +89,12 @@ def _attention_helps(scene: Scene, options: TrainOptions) -> bool:
 class Plan:
     """Making one checks all the input, and costs at most one row of the teacher's."""
 
-    def __init__(self, options: TrainOptions, teachers: Sequence[Named]) -> None:
+    def __init__(self, options: TrainOptions, teachers: Sequence[Named], ledger: Path | None = None) -> None:
         check_metric(options.metric)
         student = open_student(options)
-        self.scene = scene = Scene(options, teachers, student=student, data={r: getattr(options, r) for r in ROLES})
+        self.scene = scene = Scene(
+            options, teachers, student=student, data={r: getattr(options, r) for r in ROLES}, ledger=ledger
+        )
         self.cases = scene.cases | student_cases(scene, student, options) | feature_cases(options)
         self.cut = case.WITH_CUT in self.cases
         options.refuse_idle(self.cases)
@@ -105,7 +112,8 @@ class Plan:
             left_out = counted(split.overlapping, "row")
             scene.note(f"Left out {left_out} whose duplicate or group is among the evaluation or validation rows.")
         self._class_weights = self._given_class_weights()
-        self.teacher_seconds = 0.0
+        self.teacher_seconds, self.answered = 0.0, np.ones(len(rows), bool)
+        self.truncated: int | None = None
         if not self.cut:
             self.student = new_student(scene, options, split.train)
 
@@ -144,10 +152,42 @@ class Plan:
             "another loss or metric": fingerprint([function for function in functions if callable(function)]),
         }
 
+    def _wanted(self) -> np.ndarray:
+        """The rows for an API, the most useful first."""
+        scene, inputs = self.scene, self.scene.rows.inputs
+        assert isinstance(inputs, Texts)
+        affordable = scene.account.affords(scene.apis[0].requests(inputs.take(np.argsort(scene.rows.keys)[:1000])))
+        return buying_order(
+            self.split,
+            affordable,
+            scene.rows.keys,
+            labelled(scene.labels),
+            lambda rows: list(map(" ".join, inputs.values[rows])),
+        )
+
+    def estimate(self) -> Estimate:
+        scene, split = self.scene, self.split
+        inputs = scene.rows.inputs.take(np.concatenate([split.eval, split.validation, split.train]))
+        return scene.account.estimate(api.chat.estimate(api.requests(inputs)) for api in scene.apis)
+
+    def buy(self) -> str | None:
+        """Ask the APIs, and leave out rows with neither an answer nor a label. Returns a mark of what they gave."""
+        scene, split, began = self.scene, self.split, time.perf_counter()
+        if not scene.apis:
+            return None
+        wanted = self._wanted()
+        self.answered[wanted] = scene.answered(wanted)
+        useful = self.answered | labelled(scene.labels)
+        train, validation = (rows[useful[rows]] for rows in (split.train, split.validation))
+        self.split = replace(split, train=train, validation=validation, eval=split.eval[self.answered[split.eval]])
+        scene.account.refuse_too_few(evaluation=self.split.eval, training=train[self.answered[train]])
+        self.teacher_seconds = time.perf_counter() - began
+        return fingerprint(self.answered.tobytes())
+
     def settle(self, earlier: dict[str, Any]) -> None:
         """Build the student and fill in every option but the teacher's weight. `earlier` are a resumed run's."""
         scene, train = self.scene, self.split.train
-        options = scene.options = self.options.replace(**earlier)
+        options = scene.options = self.asked.replace(**earlier)
         if self.cut:
             sample = scene.rows.inputs.take(train), scene.rows.keys[train]
             cut, options = cut_network(scene.teachers[0], *sample, options, scene.note)
@@ -157,14 +197,18 @@ class Plan:
         tutor_of(scene.teachers[0], self.student, scene.rows.inputs.take(train[:8]), options, quiet=True)
         if scene.task == case.IMAGE and not options.views and any(teacher.paid for teacher in scene.teachers):
             options = options.replace(views=1)
-        self.truncated = scene.count_truncated([self.student, *scene.teachers])
+        if self.truncated is None:
+            self.truncated = scene.count_truncated([self.student, *scene.teachers])
         count = options.mixtures
         if count is None:
             # A stated length is part of a stated recipe, and a callable may charge for every row.
             free = not (options.epochs or options.steps or options.collate or any(t.paid for t in scene.teachers))
             count = mixtures.usual_count(scene.rows.inputs, len(train)) if free else 0
         has_label = labelled(scene.labels[train])
-        gives_labels = all(isinstance(t, FunctionTeacher) and t.output == "labels" for t in scene.teachers)
+        # An API tells of its few likeliest labels at most, so a higher temperature would show nothing more.
+        gives_labels = all(
+            t in scene.apis or (isinstance(t, FunctionTeacher) and t.output == "labels") for t in scene.teachers
+        )
         usual_temperature = 1.0 if gives_labels else 2.0 if options.loss == "standardised-kl" else 4.0
         limits = [model.max_length for model in (self.student, *scene.teachers) if hasattr(model, "max_length")]
         self.options = options.replace(
@@ -186,7 +230,10 @@ class Plan:
         began = time.perf_counter()
         used = np.sort(np.concatenate([split.train, split.validation, split.eval]))
         logits = np.zeros((len(inputs), len(scene.classes)), np.float32)
-        logits[used] = scene.teacher_logits(used)
+        asked, unasked = used[self.answered[used]], used[~self.answered[used]]
+        logits[asked] = scene.teacher_logits(asked)
+        if len(unasked):  # they teach their labels in both terms
+            logits[unasked] = np.log(np.eye(len(scene.classes))[scene.labels[unasked]] + SMALLEST_PROBABILITY)
         self.rows_computed = scene.teacher.computed
         labels = scene.labels
         if options.mixtures:
@@ -197,7 +244,7 @@ class Plan:
         others = scene.teacher.computed
         logits = with_views(logits, inputs, split.train, options.views, scene.teacher.logits)
         self.views_computed = scene.teacher.computed - others
-        self.teacher_seconds = time.perf_counter() - began
+        self.teacher_seconds += time.perf_counter() - began
         progress.say(f"The teacher answered {counted(self.rows_computed, 'new row')} in {self.teacher_seconds:.1f} s.")
         answers = predictions(logits[: len(labels)], scene.multi_label)
         known = split.train[labelled(labels[split.train])]
@@ -224,6 +271,7 @@ class Plan:
             row_weights=self._row_weights(labels, answers),
             splitter=self.splitter,
             metric=metric,
+            unanswered=np.flatnonzero(~self.answered),
         )
 
     def _row_weights(self, labels: np.ndarray, answers: np.ndarray) -> np.ndarray:

@@ -54,6 +54,8 @@ def predict(model: Any, data: Any = None, **given: Any) -> list[dict[str, Any]]:
         logits = model_logits(scene)
         unsure = confidences(logits, scene.multi_label) < (threshold or 0)
         if scene.teachers:
+            least_sure = np.argsort(confidences(logits, scene.multi_label), kind="stable")[: unsure.sum()]
+            unsure[least_sure] = scene.answered(least_sure)
             progress.say(f"The teacher answers {counted(int(unsure.sum()), 'row')} of {len(unsure):,}.")
             if unsure.any():
                 logits[unsure] = scene.teacher_logits(np.flatnonzero(unsure))
@@ -93,13 +95,17 @@ def its_run(given: Any, model: Named) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def open_scene(
-    options: PredictOptions | EvaluateOptions | ExportOptions, model: Named, teachers: list[Named], role: str
+    options: PredictOptions | EvaluateOptions | ExportOptions,
+    model: Named,
+    teachers: list[Named],
+    role: str,
+    ledger: Path | None = None,
 ) -> tuple[Scene, float | None]:
     """The scene around a trained classifier, and the hand-over threshold that its run chose."""
     report, recipe = its_run(options.model, model)
     if options.factory is not None and "layers" not in model.saved:
         raise TuteeError("--factory does nothing here: it needs the folder of a plain module. Leave it out.")
-    scene = Scene(options, teachers, model=model, data={role: options.data}, recipe=recipe)
+    scene = Scene(options, teachers, model=model, data={role: options.data}, recipe=recipe, ledger=ledger)
     options.refuse_idle(scene.cases)
     return scene, report.get("hand_over", {}).get("threshold")
 

@@ -38,12 +38,23 @@ def begin(
         resolved = resolved.replace(features=None, feature_weight=None)
     recipe = run_file.plain(resolved, resolved.applicable(plan.cases))
     del recipe["overwrite"], recipe["quiet"]
+    recipe.pop("dry_run", None)
     if output and fresh:
         options = {"asked": _deciding(plan.asked), "resolved": _deciding(resolved)}
         output.remember({**options, "identity": plan.identity, "weighing": weighing})
         if not output.finished:
             output.publish(partial(run_file.write, values=recipe), finished=False)
     return recipe
+
+
+def mark(bought: str | None) -> dict[str, str]:
+    """For the weighing that a run remembers: which rows an API answered."""
+    return {"bought": bought} if bought else {}
+
+
+def if_bought_alike(weighing: dict[str, Any] | None, bought: str | None) -> dict[str, Any] | None:
+    """A larger budget buys more rows, and training then begins again."""
+    return weighing if weighing and weighing.get("bought") == bought else None
 
 
 def recall(output: Output | None, plan: Plan) -> tuple[dict[str, Any], dict[str, Any] | None]:

@@ -48,6 +48,10 @@ def merged(path: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> dic
     for rivals in RIVALS:
         if given.keys() & rivals:
             values = {name: value for name, value in values.items() if name not in rivals}
+    if "base_url" in values.keys() - given.keys():
+        from tutee.workflows.buying import refuse_unnamed_host
+
+        refuse_unnamed_host((values | given).get("teacher"), values["base_url"], path)
     for name, value in values.items():
         if name not in given and PYTHON_OBJECT in str(value):
             raise TuteeError(

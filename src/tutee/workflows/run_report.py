@@ -17,14 +17,14 @@ def run_figures(plan: Plan, lesson: Lesson, trained: dict[str, Trained], weighin
     logits = {"teacher": lesson.teacher_logits[split.eval]}
     logits |= {role: lesson.logits(model, split.eval) for role, model in models.items()}
     report = measure(scene, lesson.metric, split.eval, logits, models)
-    held, threshold = split.validation, None
+    held, threshold = lesson.answered(split.validation), None
     # Without labels a threshold can only aim at the teacher's answers, which is no aim for a teacher in doubt.
     if len(lesson.with_labels(held)) or (len(held) and weighing["weight"] >= 0.5):
         own = lesson.logits(models["student"], held)
         threshold = Pair(lesson.metric, lesson.labels[held], own, lesson.teacher_logits[held]).threshold()
     pair = Pair(lesson.metric, lesson.labels[split.eval], logits["student"], logits["teacher"])
     used = np.concatenate([split.train, split.validation, split.eval])
-    return training_figures(report, lesson, trained, weighing, plan.cut, plan.truncated) | {
+    return training_figures(report, lesson, trained, weighing, plan.cut, plan.truncated or 0) | {
         "hand_over": pair.hand_over(threshold),
         "disputed": disputed_labels(scene, used, lesson.teacher_logits[used]),
         "teacher_rows_computed": plan.rows_computed,
@@ -32,6 +32,7 @@ def run_figures(plan: Plan, lesson: Lesson, trained: dict[str, Trained], weighin
         "teacher_views_computed": plan.views_computed,
         "device": str(scene.device),
         "notes": scene.notes,
+        **scene.account.figures(),
     }
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from tutee import progress
 from tutee.data.columns import USUAL_NAMES, Columns
 from tutee.data.delimited import plain_name
 from tutee.data.images import Images
-from tutee.data.inputs import Table, Tensors
+from tutee.data.inputs import Table, Tensors, Texts
 from tutee.data.labels import ClassIndex, canonical, same_classes, unnamed
 from tutee.data.read import Reader
 from tutee.data.rows import Rows, Wanted
@@ -24,12 +25,17 @@ from tutee.data.source import Source
 from tutee.errors import NotFiniteError, TuteeError, counted, listed
 from tutee.models.hardware import choose_device
 from tutee.models.predictor import Predictor
-from tutee.options import IMAGE, TABLE, TENSOR, TEXT, RunOptions
+from tutee.options import IMAGE, TABLE, TENSOR, TEXT, ApiOptions, RunOptions
 from tutee.tasks.module import ModuleClassifier
 from tutee.teachers.ensemble import CachedTeacher, Ensemble
 from tutee.teachers.estimator import EstimatorTeacher
 from tutee.teachers.function import FunctionTeacher
+from tutee.teachers.prompted import ApiClassifier
+from tutee.workflows.buying import Account
 from tutee.workflows.opening import Named
+from tutee.workflows.prompting import PROMPTED, chat_classifier, zero_shot_if_nli
+
+TURN_ROWS = 64
 
 
 def teachers_of(given: Any, option: str) -> list[Named]:
@@ -47,6 +53,7 @@ class Scene:
         student: Named | None = None,
         data: Mapping[str, Any],
         recipe: Mapping[str, Any] | None = None,
+        ledger: Path | None = None,
     ) -> None:
         """`model` is a trained one to run. A `student` is not opened here, and only helps to tell the task.
 
@@ -57,7 +64,8 @@ class Scene:
         self._image_size = options.image_size or int((recipe or {}).get("image_size", 0))
         named = [*([model] if model else []), *teachers]
         # transformers takes seconds to load a model, so a fault in the data is found first.
-        light = [None if n.is_transformers else n.open(options, self.device, None) for n in named]
+        late = [n.is_transformers or (n.is_chat and n is not model) for n in named]
+        light = [None if slow else n.open(options, self.device, None) for n, slow in zip(named, late, strict=True)]
         features, numeric = _known_columns([opened for opened in light if opened])
         texts, label = (recipe or {}).get("text_column"), (recipe or {}).get("label_column")
         sources = self._read(data, [*(features or ()), *(texts or ()), label])
@@ -67,9 +75,21 @@ class Scene:
         if getattr(options, "task", None) not in ((None, IMAGE) if images else (None, TEXT, TENSOR, TABLE)):
             raise TuteeError(f"{first.name} holds {'' if images else 'no '}images. Leave --task out.")
         reads = IMAGE if images else TEXT if text else None
-        self.models = [opened or n.open(options, self.device, reads) for opened, n in zip(light, named, strict=True)]
-        self.model = self.models[0] if model else None
-        self.teachers = self.models[bool(model) :]
+        self.account = Account(
+            options if isinstance(options, ApiOptions) else ApiOptions(), options.cache_folder(), ledger
+        )
+        self.model = (light[0] or model.open(options, self.device, reads)) if model else None
+        choices = options.labels or (self.model.classes if self.model else None)
+        instruction = options.instruction or (recipe or {}).get("instruction")
+        self.teachers = [
+            opened
+            or (
+                chat_classifier(n, choices, instruction, options, self.account)
+                if n.is_chat
+                else n.open(options, self.device, reads)
+            )
+            for opened, n in zip(light[bool(model) :], teachers, strict=True)
+        ]
         self._share_out_ids()
         self.multi_label = self._settle_multi_label()
         wanted = Wanted(
@@ -91,6 +111,9 @@ class Scene:
             raise TuteeError(f"The model reads the columns {listed(features)}. Leave --feature-columns out.")
         self.rows = Rows(sources, wanted)
         self.note(*self.rows.notes)
+        if isinstance(self.rows.inputs, Texts) and self.rows.inputs.values.shape[1] == 1:
+            self.teachers = [zero_shot_if_nli(own, choices, instruction, self.note) for own in self.teachers]
+            self._settle_multi_label()
         tabular = isinstance(self.rows.inputs, Table) or isinstance(self.models[0], EstimatorTeacher)
         self.task = getattr(options, "task", None) or (reads or (TABLE if tabular else TENSOR))
         if isinstance(self.rows.inputs, Images):
@@ -99,6 +122,23 @@ class Scene:
             self.introduce(opened)
         self.cases = self._cases(text, [*named, *([student] if student else [])])
         self._cached: dict[int, CachedTeacher] = {}
+
+    @property
+    def models(self) -> list[Predictor]:
+        return self.teachers if self.model is None else [self.model, *self.teachers]
+
+    @property
+    def apis(self) -> list[ApiClassifier]:
+        return [teacher for teacher in self.teachers if isinstance(teacher, ApiClassifier)]
+
+    def answered(self, rows: np.ndarray) -> np.ndarray:
+        """Ask the APIs for these rows, in this order. Which of them have an answer from all?"""
+        if not self.apis or not len(rows):
+            return np.ones(len(rows), bool)
+        # Several take turns, so that one does not spend the budget on rows that the others will not get.
+        parts = np.array_split(rows, -(-len(rows) // TURN_ROWS) if len(self.apis) > 1 else 1)
+        each = (zip(*(api.flaws(self.rows.inputs.take(part)) for api in self.apis), strict=True) for part in parts)
+        return self.account.usable([next(filter(None, flaws), None) for part in each for flaws in part])
 
     def introduce(self, model: Predictor) -> None:
         """Tell a plain module that its rows are images, and their size. A timm teacher keeps its own."""
@@ -152,7 +192,9 @@ class Scene:
         kinds = {type(teacher) for teacher in self.teachers}
         holds = {
             **dict.fromkeys((case.WITH_CLASSES, case.WITH_LABELS, case.WITH_LOGITS, case.WITH_NAMES), True),
-            case.WITH_MIXTURES: self.task != IMAGE,
+            case.WITH_MIXTURES: self.task != IMAGE and not self.apis,
+            case.WITH_API: bool(self.apis),
+            case.WITH_PROMPTED: bool(kinds.intersection(PROMPTED)),
             case.WITH_TEXT: text,
             case.WITH_IMAGES: self.task == IMAGE,
             case.WITH_COLUMNS: isinstance(self.rows.inputs, Table),

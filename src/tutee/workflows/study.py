@@ -48,11 +48,14 @@ def study(
     with progress.silenced(options.quiet), learning(), Output.claim(options.out, "study", options.overwrite) as output:
         if output:
             output.refuse_foreign(list(Study.FILES))
-        if task_of(teachers := open_teachers(options), options.task) not in (None, *CLASSIFIERS):
+        if task_of(teachers := open_teachers(options), options.task, options.labels) not in (None, *CLASSIFIERS):
             raise TuteeError("`tutee study` is for classifiers. For other models, `tutee train` gives the control.")
-        plan = Plan(options, teachers)
+        plan = Plan(options, teachers, output.ledger if output else None)
+        if options.dry_run:
+            raise TuteeError("A study asks what `tutee train` asks. Give --dry-run to that.")
         plan.check_losses(options.losses)
         _refuse_too_few_labels(plan, options)
+        plan.buy()
         plan.settle({})
         lesson = plan.lesson()
         weighing = choose_weight(lesson, plan.scene.classes, options.model_fields_set)

@@ -9,7 +9,7 @@ from tutee import progress
 from tutee.errors import TuteeError
 from tutee.models.hardware import learning
 from tutee.options import ENCODERS, LANGUAGE_MODELS, TrainOptions
-from tutee.report import Report
+from tutee.report import Estimate, Report
 from tutee.workflows import resume, run_file
 from tutee.workflows.delivery import deliver, rehearse, teach
 from tutee.workflows.encoders.train import train as train_encoder
@@ -33,14 +33,15 @@ def distill(teacher: Any = None, student: Any = None, **options: Any) -> Result:
     return train(teacher=teacher, student=student, **options)
 
 
-def train(file: str | os.PathLike[str] | None = None, /, **given: Any) -> Result:
-    """`distill`, with its options from a YAML file and then from the keywords."""
+def train(file: str | os.PathLike[str] | None = None, /, **given: Any) -> Any:
+    """`distill`, with its options from a YAML file and then from the keywords. A dry run gives an `Estimate`."""
     began = time.perf_counter()
     options = TrainOptions.parse(run_file.merged(file, given))
     _refuse_own_input(options)
-    with progress.silenced(options.quiet), learning(), Output.claim(options.out, "train", options.overwrite) as output:
+    out = None if options.dry_run else options.out
+    with progress.silenced(options.quiet), learning(), Output.claim(out, "train", options.overwrite) as output:
         teachers = open_teachers(options)
-        task = task_of(teachers, options.task)
+        task = task_of(teachers, options.task, options.labels)
         if task in LANGUAGE_MODELS:
             return train_language_model(options, task, teachers[0], output, began)
         if task in ENCODERS:
@@ -48,15 +49,24 @@ def train(file: str | os.PathLike[str] | None = None, /, **given: Any) -> Result
         return _train_classifier(options, teachers, output, began)
 
 
-def _train_classifier(options: TrainOptions, teachers: list[Named], output: Output | None, began: float) -> Result:
-    plan = Plan(options, teachers)
+def _train_classifier(
+    options: TrainOptions, teachers: list[Named], output: Output | None, began: float
+) -> Result | Estimate:
+    plan = Plan(options, teachers, output.ledger if output else None)
+    if options.dry_run:
+        return plan.estimate()
     loaded = time.perf_counter()
     measured, earlier_weighing = resume.recall(output, plan)
     plan.settle(measured)
     rehearse(output, plan.student)
+    if bought := plan.buy():
+        plan.settle(measured)  # for the rows that are left
+    earlier_weighing = resume.if_bought_alike(earlier_weighing, bought)
 
     lesson = plan.lesson()
-    weighing = earlier_weighing or choose_weight(lesson, plan.scene.classes, options.model_fields_set)
+    weighing = earlier_weighing or choose_weight(lesson, plan.scene.classes, options.model_fields_set) | resume.mark(
+        bought
+    )
     progress.say(weighing["reason"])
     lesson = lesson.changed(**weighing["changes"])
     resolved = lesson.options.replace(teacher_weight=weighing["weight"])

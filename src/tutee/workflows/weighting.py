@@ -50,6 +50,7 @@ def choose_weight(lesson: Lesson, classes: list[str], given: set[str]) -> dict[s
         lesson.with_labels(split.validation) if lesson.options.validation_data is not None else split.validation[:0]
     )
     rows = unseen if len(unseen) else lesson.with_labels(np.concatenate([split.train, split.validation]))
+    rows = lesson.answered(rows)
     answers = predictions(lesson.teacher_logits[rows], lesson.multi_label)
     check = check_teacher(lesson.labels[rows], answers, len(classes))
     trials: dict[float, dict[str, Any]] = {}
@@ -140,7 +141,8 @@ class _Search:
     def __init__(self, lesson: Lesson, length_given: bool) -> None:
         assert lesson.options.steps
         self.lesson, small, full = lesson, is_small(lesson.student), lesson.options.steps
-        self.parts = lesson.held_out_parts(folds=5 if small else 3, enough_rows=1000 if small else 100)
+        parts = lesson.held_out_parts(folds=5 if small else 3, enough_rows=1000 if small else 100)
+        self.parts = [part for part in map(lesson.answered, parts) if len(part)]
         self.held = np.concatenate([lesson.split.train[:0], *self.parts])
         least = (SMALL_MODEL_STEPS if length_given else MIN_SMALL_STEPS) if small else MIN_STEPS
         self.steps = min(full, max(full // 8, least))

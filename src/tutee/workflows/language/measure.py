@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -140,7 +139,7 @@ def _answers(scene: LanguageScene, rows: Sequence[Row], models: Mapping[str, Lan
             for answer in generate(model, corpus.student, own, decoding):
                 written[role][answer.row] = answer.ids
                 advance(1)
-    answers = {}
+    answers = {"teacher": Written([own.text.strip() for own in scene.remote.replies(rows)], 0)} if scene.remote else {}
     for role, ids in written.items():
         dialect = corpus.teacher if role == "teacher" else corpus.student
         answers[role] = Written(list(map(dialect.answer_text, ids)), len(ids) - sum(map(dialect.ended, ids)))
@@ -169,10 +168,12 @@ def measure(
     if has_prompts and read:
         references = [row.reference or "" for row in read] if by_data else answers["teacher"].texts
         for role, own in answers.items():
-            tallies[role] |= answer_tallies(own.texts, references)
+            tallies[role] = tallies.get(role, {}) | answer_tallies(own.texts, references)
     everyone = ({"teacher": teacher.model} if teacher else {}) | dict(models)
     timed = latencies(scene, scene.typical(chosen), everyone)
-    describe = partial(_figures, metric=metric, masked=scene.kind == MASKED)
+    masked = scene.kind == MASKED
+    costs = {role: _cost(model, timed[role], masked) for role, model in everyone.items()}
+    costs |= {"teacher": scene.remote.figures(corpus, read, TIMED_TOKENS)} if scene.remote else {}
     pairs = {"student_minus_teacher": ("student", "teacher")}
     pairs["distilled_minus_control"] = ("distilled" if "distilled" in models else "student", "control")
     return {
@@ -183,11 +184,11 @@ def measure(
         "reference": "data" if by_data else "teacher",
         "shared_tokenizer": scene.shared,
         "models": {"teacher": None, "control": None}
-        | {role: describe(model, tallies[role], timed[role]) for role, model in everyone.items()},
+        | {role: cost | _scores(tallies[role], metric, masked) for role, cost in costs.items()},
         "differences": {
             name: difference(tallies[first][metric], tallies[second][metric])
             for name, (first, second) in pairs.items()
-            if second in everyone and everyone[first] is not everyone[second]
+            if second in costs and everyone[first] is not everyone.get(second)
         },
         "samples": [
             {
@@ -208,23 +209,29 @@ def measure(
         "unfinished": {role: own.unfinished for role, own in answers.items() if has_prompts},
         "max_new_tokens": scene.decoding.max_new_tokens,
         "timed_in": next(iter(everyone.values())).arithmetic.precision,
-        "teacher_rows_computed": teacher.computed + teacher.generated if teacher else 0,
+        "teacher_rows_computed": teacher.computed + teacher.generated
+        if teacher
+        else scene.remote.chat.bought
+        if scene.remote
+        else 0,
         "device": str(models["student"].device),
         "notes": scene.notes,
+        **scene.account.figures(),
     }
 
 
-def _figures(model: LanguageModel, tallies: dict[str, Tally], ms: float, metric: str, masked: bool) -> dict[str, Any]:
+def _cost(model: LanguageModel, ms: float, masked: bool) -> dict[str, Any]:
+    pace = None if masked else 1000 * TIMED_TOKENS / ms
+    return {"name": model.name, "parameters": model.model.num_parameters(), "latency_ms": ms, "tokens_per_second": pace}
+
+
+def _scores(tallies: dict[str, Tally], metric: str, masked: bool) -> dict[str, Any]:
     """A masked model gives no likelihood of a whole text, so no bits per byte."""
     shown = {name: tally for name, tally in tallies.items() if not (masked and name == "bits-per-byte")}
     intervals = {name: tally.interval() for name, tally in shown.items()}
     return {
-        "name": model.name,
         "score": tallies[metric].score,
         "interval": intervals[metric],
         "scores": {name: tally.score for name, tally in shown.items()},
         "intervals": intervals,
-        "parameters": model.model.num_parameters(),
-        "latency_ms": ms,
-        "tokens_per_second": None if masked else 1000 * TIMED_TOKENS / ms,
     }

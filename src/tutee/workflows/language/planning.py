@@ -3,6 +3,7 @@
 import copy
 import os
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -42,19 +43,20 @@ class _Splitter(Splitter):
 class LanguagePlan:
     """Making one checks all the input, and asks nothing of the teacher."""
 
-    def __init__(self, options: TrainOptions, kind: str, teacher: Named, student: Named | None) -> None:
+    def __init__(
+        self, options: TrainOptions, kind: str, teacher: Named, student: Named | None, ledger: Path | None = None
+    ) -> None:
         self.asked = self.options = options
         data = {role: getattr(options, role) for role in ROLES}
         self.scene = scene = LanguageScene(
-            options, kind, teacher, student, data, bool(options.sequence_level or options.on_policy)
+            options, kind, teacher, student, data, bool(options.sequence_level or options.on_policy), ledger
         )
         self.origin = "cut" if student is None else "fresh" if kinds.config_file(student.found) else "trained"
         generating = {case.WITH_DRAWS, case.WITH_TEACHER_ANSWERS} if scene.has_prompts else set()
         self._refuse_conflicts(self._cases() | generating | {case.WITH_SAME_WIDTH})
         scene.open(options.seed)
-        assert scene.teacher
-        self.teacher, corpus = scene.teacher, scene.corpus
-        self.answered = corpus.sizes[:, 1] > 0
+        self.teacher: Any = scene.teacher or scene.remote
+        self.answered = scene.corpus.sizes[:, 1] > 0
         self._split()
         self.cases = self._cases() | self._cases_of_the_data()
         options.refuse_idle(self.cases)
@@ -152,7 +154,7 @@ class LanguagePlan:
         student, loss = self.scene.student, specs.imported(self.options.loss, "loss")
         return {
             "other data": self.scene.corpus.digest.hexdigest(),
-            "another teacher": self.teacher.fingerprint,
+            "another teacher": self.teacher.name if self.scene.remote else self.teacher.fingerprint,
             "another student": fingerprint(student.model) if student else None,
             "another loss": fingerprint(loss if callable(loss) else None),
         }
@@ -173,14 +175,21 @@ class LanguagePlan:
         self.tutor = tutor_of(scene, self.student, scene.sample(train, 2), options)
         sizes = scene.corpus.sizes[train]
         guessed = np.where(sizes[:, 1] > 0, sizes[:, 1], np.minimum(sizes[:, 0], scene.decoding.max_new_tokens))
-        parameters = self.student.model.num_parameters()
-        self.teacher.reserve = STATE_BYTES * parameters
-        self.options = options.replace(
-            **defaults.recipe_defaults(options, self.student, self.origin, sizes[:, 0] + guessed, same_width),
+        self.teacher.reserve = STATE_BYTES * self.student.model.num_parameters()
+        options = options.replace(teacher_precision=self.teacher.precision)
+        self.options = self.resolved(options, sizes[:, 0] + guessed, same_width)
+
+    def buy(self) -> str | None:
+        """A mark of the rows that an API answered."""
+        return None
+
+    def resolved(self, options: TrainOptions, sizes: np.ndarray, same_width: bool) -> TrainOptions:
+        scene, parameters = self.scene, self.student.model.num_parameters()
+        return options.replace(
+            **defaults.recipe_defaults(options, self.student, self.origin, sizes, same_width),
             task=scene.teacher_kind,
-            metric=options.metric or ("perplexity" if scene.shared else "bits-per-byte"),
+            metric=options.metric or scene.usual_metric,
             precision=Arithmetic.choose(self.student.device, options.precision, parameters).precision,
-            teacher_precision=self.teacher.precision,
             validation_share=self.split.validation_share,
             max_length=scene.corpus.max_length,
             max_new_tokens=scene.decoding.max_new_tokens,

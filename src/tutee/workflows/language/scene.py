@@ -15,16 +15,18 @@ from tutee import progress
 from tutee.data.dialogues import Dialogue, Document, TextReader
 from tutee.data.examples import Example, fitted, tokens
 from tutee.errors import TuteeError, choice_hint, counted
-from tutee.models import loading
+from tutee.models import kinds
 from tutee.models.dialect import Dialect
 from tutee.models.generation import Decoding
-from tutee.models.hardware import choose_device, seeded
-from tutee.models.language import LanguageModel
+from tutee.models.hardware import seeded
 from tutee.options import CAUSAL, LANGUAGE_MODELS, MASKED, SEQ2SEQ, TEXT_METRICS, RunOptions
 from tutee.tasks.language import Corpus, Row
 from tutee.teachers.language import LIKELIHOODS, STATES, Form, LanguageTeacher
 from tutee.text_metrics import require_scorer
+from tutee.workflows.buying import Account
+from tutee.workflows.language.remote import RemoteTeacher
 from tutee.workflows.opening import Named
+from tutee.workflows.prompting import open_model
 
 HELD_OUT = ("eval_data", "validation_data")
 USUAL_LENGTH, BLOCK_LENGTHS = 1024, {CAUSAL: 512, MASKED: 128}
@@ -33,28 +35,27 @@ SAMPLE_ROWS, SAMPLE_LENGTH = 8, 128
 FIRST_ROWS = 20
 
 
-def open_model(named: Named, kind: str, options: RunOptions, spare_tokenizer: Any = None) -> LanguageModel:
-    model, tokenizer = loading.load(named.found, kind, options.trust_remote_code, spare_tokenizer)
-    return LanguageModel(model, tokenizer, named.name, kind, choose_device(options.device))
-
-
-def text_reader(options: RunOptions, kinds: Sequence[str], prompts: bool) -> TextReader:
+def text_reader(options: RunOptions, tasks: Sequence[str], prompts: bool) -> TextReader:
     """With `prompts`, a lone column of texts holds prompts and not raw text."""
     if len(options.text_column or ()) > 1:
         raise TuteeError(
             "A language model reads one --text-column. For two give --prompt-column and --completion-column."
         )
-    prompts = prompts or SEQ2SEQ in kinds or bool(options.instruction)
+    prompts = prompts or SEQ2SEQ in tasks or bool(options.instruction)
     named = options.text_column[0] if options.text_column else None
     return TextReader(
-        options.prompt_column or (named if prompts and MASKED not in kinds else None),
+        options.prompt_column or (named if prompts and MASKED not in tasks else None),
         getattr(options, "completion_column", None),
-        None if prompts and MASKED not in kinds else named,
+        None if prompts and MASKED not in tasks else named,
         getattr(options, "group_column", None),
         options.instruction,
-        "only documents" if MASKED in kinds else "prompts" if prompts else "documents",
+        "only documents" if MASKED in tasks else "prompts" if prompts else "documents",
         refuse_labels=getattr(options, "task", "") is None and not prompts,
     )
+
+
+def room_for_answers(lengths: np.ndarray) -> int:
+    return math.ceil(np.quantile(lengths[lengths > 0], 0.95) * 1.25 / 16) * 16 if lengths.any() else USUAL_NEW_TOKENS
 
 
 class LanguageScene:
@@ -66,13 +67,17 @@ class LanguageScene:
         student: Named | None,
         data: Mapping[str, Any],
         prompts: bool = False,
+        ledger: Path | None = None,
     ) -> None:
         """Without a `student`, the rows are read for one that is to be cut from the teacher.
 
         Only the first rows are read here, so that a fault in them is found before any model loads.
         """
         self.options, self.notes = options, list[str]()
-        self._named, self._student = teacher, student
+        self.account = Account(options, options.cache_folder(), ledger)
+        self.remote = RemoteTeacher(teacher.found, options, self.account) if teacher and teacher.is_api else None
+        self._named, self._student = None if self.remote else teacher, student
+        reads_labels, prompts = self.remote is not None and hasattr(options, "eval_data"), prompts or bool(self.remote)
         self.teacher_kind = kind
         self.kind = student.task if student and teacher and student.task in LANGUAGE_MODELS else kind
         if (self.kind == MASKED) != (kind == MASKED):
@@ -84,6 +89,7 @@ class LanguageScene:
             (role for role, given in data.items() if given is not None), key=lambda role: role != "data"
         ):
             reader = text_reader(options, [kind, self.kind], prompts or self.has_prompts)
+            reader = replace(reader, refuse_labels=reader.refuse_labels or (reads_labels and not options.task))
             items = replace(reader, open_chats=prompts or role == "unlabelled").read(data[role], role)
             first = list(islice(items, FIRST_ROWS))
             if role == "data":
@@ -92,15 +98,15 @@ class LanguageScene:
                 self._joins = bool(answers) and all(answer[0].isspace() for answer in answers)
             self._items[role] = chain(first, items)
         holds = {case.WITH_PROMPTS: self.has_prompts, case.WITH_GENERATION: kind != MASKED}
+        holds |= {case.WITH_API: bool(self.remote), case.WITH_LOGITS: not self.remote}
         self.cases = {
             case.WITH_LANGUAGE,
             case.WITH_TEXT,
-            case.WITH_LOGITS,
             *(name for name, true in holds.items() if true),
         }
 
     def _check_metric(self, metric: Any) -> None:
-        known = TEXT_METRICS[:1] if self.kind == MASKED else TEXT_METRICS
+        known = TEXT_METRICS[:1] if self.kind == MASKED else TEXT_METRICS[2:] if self.remote else TEXT_METRICS
         if metric is not None and metric not in known:
             hint = choice_hint(metric, known)
             raise TuteeError(
@@ -125,6 +131,10 @@ class LanguageScene:
         theirs = self.teacher.model if self.teacher else None
         with seeded(seed or 0):
             spare = theirs.tokenizer if theirs and seed is not None else None
+            if self.remote and self._student and kinds.config_file(self._student.found):
+                raise TuteeError(
+                    "A student from a config takes its teacher's tokenizer, and an API has none. Name a trained one."
+                )
             self.student = open_model(self._student, self.kind, options, spare) if self._student else None
         models = [model for model in (self.student, theirs) if model]
         self.note(*(sentence for model in models for sentence in model.slow_paths()))
@@ -145,6 +155,7 @@ class LanguageScene:
         self.corpus = corpus = Corpus(student, teacher, length, scratch)
         # The teacher's template or tokenizer may need more tokens for the same row.
         teacher.limit, student.limit = min(teacher.limit, length + (128 if corpus.bridge.shared else length)), length
+        corpus.keeps_turns = self.remote is not None
         corpus.drops_repeats = hasattr(self.options, "eval_data") and "eval_data" not in self._items
         for role in sorted(self._items, key=[*HELD_OUT, *self._items].index):
             corpus.read(role, self._items.pop(role), role in HELD_OUT)
@@ -160,12 +171,14 @@ class LanguageScene:
         if counts["overlapping_lines"]:
             self.note(f"Left out {counted(counts['overlapping_lines'], 'line')} that held-out text also has.")
         lengths = corpus.sizes[:, 1]
-        usual = (
-            math.ceil(np.quantile(lengths[lengths > 0], 0.95) * 1.25 / 16) * 16 if lengths.any() else USUAL_NEW_TOKENS
-        )
+        usual = room_for_answers(lengths)
         if getattr(self.options, "sequence_level", None) or not lengths.all():  # the teacher answers at its own length
             usual = max(usual, USUAL_NEW_TOKENS)
         self.decoding = Decoding(self.options.max_new_tokens or min(usual, length))
+
+    @property
+    def usual_metric(self) -> str:
+        return "rouge-l" if self.remote else "perplexity" if self.shared else "bits-per-byte"
 
     def refuse_unscorable(self, rows: np.ndarray) -> None:
         if (metric := self.options.metric) in TEXT_METRICS[2:] and not len(self.corpus.rows[rows[0]].prompt):
@@ -202,8 +215,12 @@ class LanguageScene:
 
     def with_teacher_answers(self, rows: np.ndarray, decoding: Decoding, seed: int, keep_states: bool) -> np.ndarray:
         """New rows, in which the teacher answers these rows' prompts."""
-        assert self.teacher
         corpus, made = self.corpus, []
+        if self.remote:
+            for row in (corpus.rows[index] for index in rows):
+                made.append(corpus.add(corpus.answered(row, corpus.student.answer(self.remote.replies([row])[0].text))))
+            return np.array(made, int)
+        assert self.teacher
         for start in range(0, len(rows), 1 << 15):
             part = [corpus.rows[index] for index in rows[start : start + (1 << 15)]]
             answers = self.teacher.answers(

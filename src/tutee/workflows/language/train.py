@@ -7,10 +7,11 @@ from typing import Any
 
 from tutee import progress
 from tutee.options import TrainOptions
-from tutee.report import Report, model_card
+from tutee.report import Estimate, Report, model_card
 from tutee.text_metrics import difference
 from tutee.workflows import resume, run_file
 from tutee.workflows.language import saving
+from tutee.workflows.language.imitation import ImitationPlan
 from tutee.workflows.language.lesson import Lesson, Trained
 from tutee.workflows.language.measure import likelihoods, measure
 from tutee.workflows.language.planning import LanguagePlan
@@ -20,8 +21,11 @@ from tutee.workflows.planning import open_student
 from tutee.workflows.result import Result
 
 
-def train(options: TrainOptions, kind: str, teacher: Named, output: Output | None, began: float) -> Result:
-    plan = LanguagePlan(options, kind, teacher, open_student(options))
+def train(options: TrainOptions, kind: str, teacher: Named, output: Output | None, began: float) -> Result | Estimate:
+    planning = ImitationPlan if teacher.is_api else LanguagePlan
+    plan = planning(options, kind, teacher, open_student(options), output.ledger if output else None)
+    if options.dry_run and isinstance(plan, ImitationPlan):
+        return plan.estimate()
     scene, loaded = plan.scene, time.perf_counter()
     measured, earlier_weighing = resume.recall(output, plan)
     plan.settle(measured)
@@ -35,7 +39,8 @@ def train(options: TrainOptions, kind: str, teacher: Named, output: Output | Non
         names = ["run.yaml", "README.md", *Report.FILES, *saving.WEIGHT_FILES]
         output.rehearse(lambda folder: saving.save(folder, *finished(plan.student), weights=False), names)
 
-    weighing = earlier_weighing or plan.weigh()
+    earlier_weighing = resume.if_bought_alike(earlier_weighing, bought := plan.buy())
+    weighing = earlier_weighing or plan.weigh() | resume.mark(bought)
     if weighing["reason"]:
         progress.say(weighing["reason"])
     lesson = plan.lesson(weighing["weight"])

@@ -2,8 +2,10 @@
 
 import time
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
 from tutee import options as case
@@ -17,8 +19,9 @@ from tutee.models.language import LanguageModel
 from tutee.options import MASKED, EvaluateOptions, PredictOptions
 from tutee.report import Report
 from tutee.workflows.language.measure import measure
-from tutee.workflows.language.scene import USUAL_NEW_TOKENS, LanguageScene, open_model, text_reader
+from tutee.workflows.language.scene import USUAL_NEW_TOKENS, LanguageScene, text_reader
 from tutee.workflows.opening import Named
+from tutee.workflows.prompting import open_model
 
 Given = TypeVar("Given", PredictOptions, EvaluateOptions)
 
@@ -77,9 +80,15 @@ def predict(options: PredictOptions, kind: str, named: Named, recipe: Mapping[st
 
 
 def evaluate(
-    options: EvaluateOptions, kind: str, named: Named, teacher: Named | None, recipe: Mapping[str, Any], began: float
+    options: EvaluateOptions,
+    kind: str,
+    named: Named,
+    teacher: Named | None,
+    recipe: Mapping[str, Any],
+    began: float,
+    ledger: Path | None,
 ) -> Report:
-    scene = LanguageScene(_as_trained(options, recipe), kind, teacher, named, {"data": options.data})
+    scene = LanguageScene(_as_trained(options, recipe), kind, teacher, named, {"data": options.data}, ledger=ledger)
     options.refuse_idle(scene.cases)
     scene.open()
     assert scene.student
@@ -88,14 +97,17 @@ def evaluate(
     if scene.teacher:
         scene.teacher.stores = kind != MASKED
         scene.settle_teacher(options.teacher_precision, rows)
+    elif scene.remote:
+        rows = np.sort(scene.remote.buy(scene.corpus, np.argsort(scene.corpus.identities, kind="stable")))
+        scene.account.refuse_too_few(evaluation=rows)
     elif not scene.corpus.sizes[:, 1].any():
         raise TuteeError("No row has an answer to score. Give a column of answers, or a --teacher to compare with.")
-    metric = options.metric or ("perplexity" if scene.shared else "bits-per-byte")
+    metric = options.metric or scene.usual_metric
     figures = measure(
         scene, rows, {"student": _ready(scene.student, options.teacher_precision)}, str(metric), options.generations
     )
     seconds = {
-        "teacher": scene.teacher.seconds if scene.teacher else 0.0,
+        "teacher": asked.seconds if (asked := scene.teacher or scene.remote) else 0.0,
         "train": 0.0,
         "total": time.perf_counter() - began,
     }

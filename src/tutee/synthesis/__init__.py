@@ -1,0 +1,1 @@
+"""Prompts in, filtered rows out."""

@@ -1,0 +1,59 @@
+"""What is asked of a chat model, local or behind an API, and what comes back."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tutee.data.dialogues import Turn
+
+ENDED, CUT_OFF, REFUSED, EMPTY, FAILED, NOT_ASKED = "ended", "cut-off", "refused", "empty", "failed", "not asked"
+OUTSIDE = "outside the labels"
+_UNABLE = r"i(?: (?:can ?not|can't|won't|will not|must decline)|(?: am|'m) (?:not able|unable) to)"
+_SERVICES = "help|assist|provide|comply|fulfil|answer|do (?:that|this)|generate|create|write|share|support|engage|give"
+REFUSAL = re.compile(
+    rf"(?:(?:i'm|i am) (?:\w+ )?sorry|sorry|i apologi[sz]e|unfortunately|as an ai\b[^.]*?)[,.!]? (?:but )?"
+    rf"(?:as an ai\b[^.]*?, )?(?:{_UNABLE}|i (?:do not|don't) have (?:access|the (?:cap)?ability))"
+    rf"|{_UNABLE} (?:{_SERVICES})(?! but\b)",
+    re.IGNORECASE,
+)
+
+
+class Request(NamedTuple):
+    turns: Sequence[Turn]
+    max_tokens: int
+    temperature: float = 0.0
+    draw: int = 0
+    """Tells apart requests that are alike and should each get an answer of their own."""
+    choices: Sequence[str] = ()
+    """The answer must be one of these."""
+
+
+class Reply(NamedTuple):
+    text: str = ""
+    ending: str = ENDED
+    chances: dict[str, float] | None = None
+    """Of the choices, if the text is one of them."""
+    ms: float | None = None
+    usage: Sequence[int] | None = None
+    """The tokens read and written."""
+
+    @property
+    def flaw(self) -> str | None:
+        """Why this is no answer to learn from."""
+        if self.ending != ENDED:
+            return self.ending
+        text = self.text.strip()
+        return EMPTY if not text else REFUSED if REFUSAL.match(text[:200].replace("’", "'")) else None
+
+
+class Chat(ABC):
+    name: str
+
+    @abstractmethod
+    def ask(self, requests: Sequence[Request]) -> list[Reply]:
+        """A reply to each, from the cache where it has one."""
+
+
+def said(text: str) -> tuple[Turn]:
+    return (Turn("user", text),)

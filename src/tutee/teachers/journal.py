@@ -1,0 +1,73 @@
+"""Paid answers, each on disk as it arrives.
+
+A process appends to a JSON Lines file of its own, so runs share a folder without locks. Each line has a checksum,
+so a kill or a damaged disk costs only the lines that it touched.
+"""
+
+import json
+import os
+import re
+import time
+import uuid
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from threading import Lock
+from typing import Any
+
+from xxhash import xxh3_64_hexdigest
+
+from tutee import files, progress
+from tutee.errors import counted
+from tutee.teachers.cache import Shards
+
+HOLDS = "answers of an API"
+LINE = re.compile(rb'\{"key": "(\w{32})", "check": "(\w{16})", "reply": (.*)\}\n')
+SYNC_SECONDS = 1.0
+
+
+class Journal(Shards):
+    def __init__(self, folder: Path | None) -> None:
+        super().__init__(folder)
+        self._own, self._lock, self._synced_at = f"{uuid.uuid4().hex}.jsonl", Lock(), 0.0
+
+    def paths(self) -> Iterator[Path]:
+        return iter(sorted(self.folder.glob("*.jsonl")) if self.folder else [])
+
+    @cached_property
+    def _replies(self) -> dict[str, bytes]:
+        replies: dict[str, bytes] = {}
+        for path in self.paths():
+            damaged = 0
+            with path.open("rb") as file:
+                for line in file:
+                    if (parts := LINE.fullmatch(line)) and _check(parts[1], parts[3]) == parts[2]:
+                        replies.setdefault(parts[1].decode(), parts[3])
+                    else:
+                        damaged += line.endswith(b"\n")
+            if damaged:
+                progress.say(f"{path} has {counted(damaged, 'damaged answer')}, which will be asked for again.")
+        return replies
+
+    def __len__(self) -> int:
+        return len(self._replies)
+
+    def get(self, key: str) -> dict[str, Any] | None:
+        stored = self._replies.get(key)
+        return None if stored is None else json.loads(stored)
+
+    def put(self, key: str, reply: dict[str, Any]) -> None:
+        assert self.folder
+        content = json.dumps(reply).encode()
+        line = b'{"key": "%s", "check": "%s", "reply": %s}\n' % (key.encode(), _check(key.encode(), content), content)
+        with self._lock, files.writing(self.folder), (self.folder / self._own).open("ab") as file:
+            file.write(line)
+            self._replies[key] = content
+            if time.monotonic() - self._synced_at > SYNC_SECONDS:  # against a power cut; a kill needs none
+                file.flush()
+                os.fsync(file.fileno())
+                self._synced_at = time.monotonic()
+
+
+def _check(key: bytes, content: bytes) -> bytes:
+    return xxh3_64_hexdigest(key + content).encode()
