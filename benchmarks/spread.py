@@ -19,4 +19,6 @@ if __name__ == "__main__":
         for name, order in (("spread", spread_order(texts[:POOL], keys)), ("random", np.argsort(keys))):
             models = (LinearSVC().fit(words[order[:count]], labels[order[:count]]) for count in BOUGHT)
             scores[name].append([model.score(words[POOL:], labels[POOL:]) for model in models])
-    print_table(["Rows", *BOUGHT], [[name, *(f"{own:.1%}" for own in np.mean(both, 0))] for name, both in scores.items()])
+    print_table(
+        ["Rows", *BOUGHT], [[name, *(f"{own:.1%}" for own in np.mean(both, 0))] for name, both in scores.items()]
+    )

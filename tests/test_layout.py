@@ -17,7 +17,7 @@ LAYERS = [
         "students",
         "models",
     ),
-    *("data", "losses", "text_metrics", "metrics", "options", "files", "progress", "errors"),
+    *("data", "losses", "probes", "text_metrics", "metrics", "options", "files", "progress", "errors"),
 ]
 
 

@@ -108,6 +108,14 @@ def _middle(scores: list[np.ndarray]) -> list[float]:
     return np.nanquantile(np.concatenate(scores), (0.025, 0.975)).tolist()
 
 
+def frechet_distance(first: np.ndarray, second: np.ndarray) -> float:
+    """Between the Gaussians of two sets of rows. It needs no matrix root, so it is exact for few rows too."""
+    gap = first.mean(0, np.float64) - second.mean(0, np.float64)
+    centred = ((rows - rows.mean(0, np.float64)) / np.sqrt(max(1, len(rows) - 1)) for rows in (first, second))
+    a, b = (np.asarray(np.linalg.qr(rows, "r")) for rows in centred)
+    return max(0.0, float(gap @ gap + np.square(a).sum() + np.square(b).sum() - 2 * np.linalg.norm(a @ b.T, "nuc")))
+
+
 def wilson_interval(hits: int, rows: int, z: float = 1.959964) -> list[float]:
     centre, spread = hits + z * z / 2, z * np.sqrt(hits * (rows - hits) / rows + z * z / 4)
     return np.clip(np.array([centre - spread, centre + spread]) / (rows + z * z), 0, 1).tolist()

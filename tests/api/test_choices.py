@@ -69,6 +69,8 @@ def test_without_usable_log_probabilities_the_answer_has_all(written):
         ("I’m sorry, but I can’t help with that.", "refused"),
         ("I cannot assist with this request.", "refused"),
         ("As an AI language model, I don't have access to the news.", "refused"),
+        ("I'm sorry for the confusion, but as a text-based AI, I don't have the ability to decide.", "refused"),
+        ("I'm sorry for your loss. I can't imagine how hard it is.", None),
         ("I'm sorry to hear that. Try rest and tea.", None),
         ("I can't help but smile when spring comes.", None),
         ("I can't wait to see you!", None),
@@ -138,7 +140,11 @@ def test_an_nli_model_scores_as_the_zero_shot_pipeline(tmp_path, multi_label):
     from tutee.workflows.scene import Scene, teachers_of
 
     folder = save_text_model(
-        tmp_path / "nli", "bert", classes=("contradiction", "neutral", "entailment"), initializer_range=0.5, label2id={"contradiction": 0, "neutral": 1, "entailment": 2}
+        tmp_path / "nli",
+        "bert",
+        classes=("contradiction", "neutral", "entailment"),
+        initializer_range=0.5,
+        label2id={"contradiction": 0, "neutral": 1, "entailment": 2},
     )
     texts, labels = ["the film was good", "a dull plot"], ["good", "bad", "fine"]
     given = {"teacher": folder, "data": texts, "labels": labels, "instruction": "it was {}", "multi_label": multi_label}

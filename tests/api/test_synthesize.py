@@ -143,6 +143,8 @@ def test_texts_on_topics_vary_and_a_budget_ends_with_what_it_bought(serve):
         ("code", "```python\ndef f(:\n```", False),
         ("code", "Write a loop.", False),
         ("maths", "Problem: 2 and 3. Answer: 5", True),
+        ("maths", "Problem: 7 hens.\nSolution: 7 * 12 = 82.\nAnswer: 82", False),
+        ("maths", "Problem: 7 hens.\nSolution: 2 + 7 * 12 = 86\n10 / 3 = 3.33\n1 / 4 = 25%", True),
         ("maths", "Problem: what is 2 and 3?", False),
     ],
 )

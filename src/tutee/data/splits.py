@@ -7,7 +7,7 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from tutee.data.labels import labelled
-from tutee.errors import TuteeError
+from tutee.errors import TuteeError, counted
 
 EVAL_SHARE, VALIDATION_SHARE = 0.2, 0.1
 MIN_EVAL_LABELS = 10
@@ -21,6 +21,12 @@ class Split:
     overlapping: int
     """Rows left out because their duplicate or their group is on a later side."""
     validation_share: float | None
+
+    def notes(self, what: str = "duplicate") -> list[str]:
+        left_out = f"Left out {counted(self.overlapping, 'row')}"
+        return [f"{left_out} whose {what} or group is among the evaluation or validation rows."] * bool(
+            self.overlapping
+        )
 
 
 class Splitter:

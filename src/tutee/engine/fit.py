@@ -105,6 +105,7 @@ def fit(
         run.finish()
         if checkpoint_path:
             checkpoint.save(checkpoint_path, run.state())
+    objective.after_training()
     return history
 
 
@@ -132,6 +133,7 @@ class _Run:
         (torch.default_generator if device.type == "cpu" else torch.get_device_module(device)).manual_seed(seed)
         self._accumulate(next(steps))
         self.updater.step(step)
+        self.objective.after_step(step)
         self.history.step += 1
         self.recent_steps += 1
 

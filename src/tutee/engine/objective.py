@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 
 
@@ -22,12 +24,31 @@ class Objective(nn.Module, ABC):
     prefetches = False
     """`prepare` is slow and does not read the weights, so it runs beside the step before."""
 
+    max_rows: int | None = None
+    """In one forward pass."""
+
+    def passes(self, rows: int) -> list[np.ndarray]:
+        """Which of a step's rows go through the model together."""
+        return np.array_split(np.arange(rows), -(-rows // (self.max_rows or rows)))
+
+    def mean_over_step(self, seen: list[Tensor]) -> Tensor:
+        """Of the rows that the step's passes put in the list, which is emptied."""
+        rows = torch.cat(seen)
+        seen.clear()
+        return rows.mean(0)
+
     def carried(self) -> dict[str, Any]:
         """Plain values that a checkpoint must keep beside the weights, such as samples drawn for later steps."""
         return {}
 
     def carry(self, values: dict[str, Any]) -> None:
         """Take back what `carried` gave."""
+
+    def after_step(self, step: int) -> None:
+        """The weights have been updated. A moving average follows them here."""
+
+    def after_training(self) -> None:
+        """Leave the models as ordinary ones."""
 
     def changing_state(self) -> dict[str, Tensor]:
         """The buffers and the weights that train, each once."""

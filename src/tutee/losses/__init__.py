@@ -1,6 +1,8 @@
 """Distillation losses as plain functions and modules on tensors, for a training loop of one's own."""
 
 from tutee.losses.balance import GradientBalance, balanced_weight, gradient_balance, pull_ratio
+from tutee.losses.consistency import byol_loss, dino_loss
+from tutee.losses.diffusion import Level, as_prediction, ddim_step, denoised, progressive_loss, progressive_target
 from tutee.losses.divergences import (
     dist,
     dkd,
@@ -21,11 +23,17 @@ from tutee.losses.spans import span_divergence
 __all__ = [
     "GradientBalance",
     "Head",
+    "Level",
     "SoftTargetLoss",
+    "as_prediction",
     "attention_kl",
     "attention_transfer",
     "balanced_weight",
+    "byol_loss",
     "cosine_loss",
+    "ddim_step",
+    "denoised",
+    "dino_loss",
     "dist",
     "dkd",
     "draw_tokens",
@@ -37,6 +45,8 @@ __all__ = [
     "is_labelled",
     "jsd",
     "logit_mse",
+    "progressive_loss",
+    "progressive_target",
     "pull_ratio",
     "relation_loss",
     "reverse_kl",

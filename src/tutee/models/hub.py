@@ -5,6 +5,7 @@ import json
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -27,10 +28,12 @@ def is_transformers(value: Any) -> bool:
 
 
 @contextmanager
-def hushed() -> Iterator[None]:
-    """Without transformers' bars and its notices about new heads, which Tutee checks for itself."""
-    from transformers.utils import logging
+def hushed(logging: Any = None) -> Iterator[None]:
+    """Without transformers' bars and its notices about new heads, which Tutee checks for itself.
 
+    diffusers has a `logging` of the same kind.
+    """
+    logging = logging or import_module("transformers.utils.logging")
     verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()

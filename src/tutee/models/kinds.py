@@ -9,7 +9,18 @@ from huggingface_hub import hf_hub_download
 from torch import nn
 
 from tutee.models import hub
-from tutee.options import CAUSAL, IMAGE, IMAGE_VECTORS, MASKED, REGRESSION, SEQ2SEQ, TAGGING, TEXT, TEXT_VECTORS
+from tutee.options import (
+    CAUSAL,
+    DIFFUSION,
+    IMAGE,
+    IMAGE_VECTORS,
+    MASKED,
+    REGRESSION,
+    SEQ2SEQ,
+    TAGGING,
+    TEXT,
+    TEXT_VECTORS,
+)
 
 SHAPES = ("tiny", "tinyllama")
 """The configs that come with Tutee."""
@@ -55,8 +66,14 @@ def kind_of(source: Any) -> str | None:
     """The task of a model from transformers, timm's hub or sentence-transformers."""
     if is_a(source, "SentenceTransformer"):
         return TEXT_VECTORS
+    if is_a(source, "DiffusionPipeline") or (isinstance(source, tuple) and is_a(source[-1], "SchedulerMixin")):
+        return DIFFUSION
     if isinstance(source, str):
         config = stored_config(source)
+        if not config.keys() & {"model_type", "architectures", "architecture"} and stored_json(
+            source, "model_index.json"
+        ):
+            return DIFFUSION
         names = config.get("architectures") or []
     elif hub.is_transformers(source):
         model: Any = (

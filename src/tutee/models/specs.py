@@ -47,7 +47,7 @@ def function(spec: Any, option: str) -> Any:
 
 def is_factory(value: Any) -> bool:
     """A callable that needs no argument makes a model; one that needs rows is a model."""
-    if isinstance(value, nn.Module) or not callable(value):
+    if isinstance(value, nn.Module) or not callable(value) or hasattr(type(value), "components"):  # or a pipeline
         return False
     try:
         parameters = inspect.signature(value).parameters.values()

@@ -52,7 +52,10 @@ def _fitted(spare: Any, config: Any) -> Any:
 
     side, channels = getattr(config, "image_size", None), getattr(config, "num_channels", 3)
     if side is None and spare is None:
-        raise TuteeError("A student with new weights takes its teacher's image processor. Give (model, processor).")
+        raise TuteeError(
+            "A student with new weights needs image_size in its config, or a teacher's image processor. Or give "
+            "(model, processor)."
+        )
     if (
         side is None
         and len(getattr(spare, "image_mean", None) or "RGB") == channels

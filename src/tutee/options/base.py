@@ -1,6 +1,6 @@
 """How an option is declared, parsed and explained."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
@@ -124,6 +124,14 @@ class Options(BaseModel):
     @classmethod
     def needs(cls, name: str) -> str:
         return ", or ".join(cls.trait(name, "only"))
+
+    def refuse_changed(self, names: Iterable[str], why: str) -> None:
+        """Raise for an option that every other run has a use for, unless it is at its default."""
+        for name in names:
+            if (value := getattr(self, name)) is not (usual := type(self).model_fields[name].default) and (
+                usual is None or value != usual
+            ):
+                raise TuteeError(f"{flag(name)} does nothing {why}. Leave it out.")
 
     def refuse_idle(self, cases: set[str]) -> None:
         """Raise for an option that was given and does nothing, where only `cases` hold."""

@@ -13,6 +13,8 @@ TAGGING, REGRESSION, TEXT_VECTORS, IMAGE_VECTORS = (
     "image-embedding",
 )
 ENCODERS = (TAGGING, REGRESSION, TEXT_VECTORS, IMAGE_VECTORS)
+DIFFUSION, REPRESENTATION = "diffusion", "representation"
+OWN_TEACHERS = EMA, SELF = "ema", "self"
 FEATURES = ("fitnet", "attention", "hidden", "relations")
 TEXT_METRICS = ("perplexity", "bits-per-byte", "rouge-l", "bleu", "chrf", "exact-match")
 TOKEN_LOSSES = LOSSES[:4]
@@ -55,3 +57,6 @@ WITH_DATA, WITH_TOPICS, WITH_PRINCIPLES = (
     "--topics",
     "--principles",
 )
+WITH_DIFFUSION, WITH_GUIDANCE = "a diffusion model", "a diffusion pipeline that reads prompts"
+WITH_OWN_SAMPLES = "a diffusion model that learns from its own samples"
+WITH_EMA, WITH_EXITS = "--teacher ema", "--teacher self"

@@ -102,11 +102,14 @@ class RunOptions(DeviceOptions):
         case.WITH_NAMES,
     )
     image_size: Annotated[int, Field(ge=1, le=4096)] | None = option(
-        None, "The side of the square that a plain module reads. Default: the images' own size.", case.WITH_IMAGE_MODULE
+        None,
+        "The side of the square that a plain module reads, or that a pipeline draws. Default: the images' own size.",
+        case.WITH_IMAGE_MODULE,
+        case.WITH_GUIDANCE,
     )
     query_prefix: str | None = option(None, "Goes before each query. Default: the model's own.", case.WITH_VECTORS)
     passage_prefix: str | None = option(None, "Goes before each passage. Default: the model's own.", case.WITH_VECTORS)
-    prompt_column: str | None = option(None, "The column of prompts.", case.WITH_PROMPTS)
+    prompt_column: str | None = option(None, "The column of prompts.", case.WITH_PROMPTS, case.WITH_GUIDANCE)
     instruction: str | None = option(
         None,
         "A text to put before each prompt, or what a chat model is to decide. For an NLI model, a hypothesis with {} "
@@ -166,8 +169,10 @@ class ScoringOptions(ApiOptions, RunOptions):
     completion_column: str | None = option(None, "The column of answers to the prompts.", case.WITH_PROMPTS)
     generations: Annotated[int, Field(ge=0)] | None = option(
         None,
-        "The evaluation rows that each model answers for the report. Default: 32, or all if --metric scores answers.",
+        "The evaluation rows that each model answers for the report. Default: 32, or all if --metric scores answers. "
+        "For a diffusion model its samples: 512, or 64 if they are large.",
         case.WITH_GENERATION,
+        case.WITH_DIFFUSION,
         changes_result=False,
     )
     task: (
@@ -183,6 +188,7 @@ class ScoringOptions(ApiOptions, RunOptions):
             "causal-lm",
             "seq2seq-lm",
             "masked-lm",
+            "diffusion",
         ]
         | None
     ) = option(None, "Only where the teacher and the data do not settle it.")

@@ -24,8 +24,11 @@ from tutee.options.running import DecodingOptions, ScoringOptions
 
 class TrainOptions(DecodingOptions, ScoringOptions):
     teacher: Any = option(
-        ..., "A hub name, a folder, openai:MODEL, anthropic:MODEL or package.module:factory. Several are an ensemble."
+        ...,
+        "A hub name, a folder, openai:MODEL, anthropic:MODEL or package.module:factory. Several are an ensemble. "
+        "With ema or self the student teaches itself.",
     )
+    data: Any = option(None, f"{ScoringOptions.model_fields['data'].description} A diffusion model can do without.")
     student: Any = option(
         None,
         "A hub name, a folder, a config file or package.module:factory. Default: cut from a transformers "
@@ -48,9 +51,14 @@ class TrainOptions(DecodingOptions, ScoringOptions):
     group_column: str | None = option(None, "Rows with one value in this column stay on one side of a split.")
     allow_duplicates: bool = option(False, "Treat equal rows as different cases, free to be on both sides.")
     speedup: Annotated[float, Field(gt=1)] | None = option(
-        None, "How many times faster a cut student answers one typical row. Default: 2.", case.WITH_CUT
+        None, "How many times faster a cut student answers one typical row. Default: 2.", case.WITH_CUT, case.WITH_EXITS
     )
-    student_layers: Count | None = option(None, "The layers that a cut student keeps.", case.WITH_CUT)
+    student_layers: Count | None = option(
+        None,
+        "The layers that a cut student keeps, or the blocks before the chosen exit.",
+        case.WITH_CUT,
+        case.WITH_EXITS,
+    )
     student_parameters: Count | None = option(None, "The most parameters that a cut student has.", case.WITH_CUT)
     kept_layers: Annotated[list[Annotated[int, Field(ge=0)]], BeforeValidator(as_list), Field(min_length=1)] | None = (
         option(
@@ -76,7 +84,7 @@ class TrainOptions(DecodingOptions, ScoringOptions):
         case.WITH_IMAGES,
     )
     flip: bool | None = option(
-        None, "Mirror half of the crops. Not for letters, digits or directions.", case.WITH_IMAGES
+        None, "Mirror half of the crops. Not for letters, digits or directions.", case.WITH_IMAGES, case.WITH_EMA
     )
     teacher_weight: Share | Literal["auto"] = option(
         "auto", "The share of the teacher's term, 0 to 1. auto: by what the teacher proves on your labels."
@@ -133,9 +141,43 @@ class TrainOptions(DecodingOptions, ScoringOptions):
         "Extra rows, each mixed from two and labelled by the teacher. Default: some, unless a length is given.",
         case.WITH_MIXTURES,
     )
+    sampling_steps: Count | None = option(
+        None, "The steps that the student ends with. Default: 4.", case.WITH_DIFFUSION
+    )
+    teacher_steps: Count | None = option(
+        None,
+        "The teacher's steps: --sampling-steps, doubled once or more. Default: the first such from 50.",
+        case.WITH_DIFFUSION,
+    )
+    guidance_scale: Annotated[float, Field(ge=0)] | None = option(
+        None, "The teacher's guidance, which the student learns by heart. Default: the pipeline's.", case.WITH_GUIDANCE
+    )
+    teacher_samples: Count | None = option(
+        None,
+        "The samples that the teacher draws to train on. Default: by the length, up to 4,096.",
+        case.WITH_OWN_SAMPLES,
+    )
+    feature_extractor: Any = option(
+        None,
+        "The image model on whose features the Fréchet distance is taken. Default: none, so 16 by 16 pixels.",
+        case.WITH_DIFFUSION,
+        changes_result=False,
+    )
+    method: Literal["mean-teacher", "dino", "byol"] | None = option(
+        None,
+        "How the average teaches. Default: mean-teacher if any training row has a label, else dino.",
+        case.WITH_EMA,
+    )
+    momentum: Annotated[float, Field(gt=0, lt=1)] | None = option(
+        None,
+        "What the average keeps at the first step; it rises to 1. Default: 0.996, or less in a short run.",
+        case.WITH_EMA,
+    )
     control: bool = option(True, "Also train the student without the teacher, where there are labels.")
     epochs: Positive | None = option(None, "Passes over the training rows. Default: by their number.")
-    steps: Count | None = option(None, "Optimiser steps, in place of --epochs.")
+    steps: Count | None = option(
+        None, "Optimiser steps, in place of --epochs. For a diffusion model, those of each stage."
+    )
     batch_size: Count | None = option(None, "Rows in an optimiser step. Default: by the task and the data.")
     micro_batch_size: Count | None = option(
         None, "The most rows in one forward pass; gradients accumulate over a step.", changes_result=False
@@ -161,6 +203,7 @@ class TrainOptions(DecodingOptions, ScoringOptions):
 
 
 class StudyOptions(TrainOptions):
+    data: Any = ScoringOptions.model_fields["data"]
     seeds: Annotated[list[Annotated[int, Field(ge=0, lt=2**32)]], BeforeValidator(as_list)] | None = option(
         None, "The seeds to repeat each arm with: 1,2,3. Default: --seed and the two after it."
     )

@@ -22,7 +22,8 @@ def _text(value: object) -> str:
 
 
 def model_card(report: Figures, usage: str) -> str:
-    student, teacher = (_text(report["models"][role]["name"]) for role in ("student", "teacher"))
+    student = _text(report["models"]["student"]["name"])
+    teacher = _text((report["models"]["teacher"] or {"name": "its own moving average"})["name"])
     table = style_of(report).model_table(report)
     header, *rows = ("| " + " | ".join(map(_text, row)) + " |" for row in table)
     how = "trained on the data alone, after a check of" if report["delivered"] == "control" else "distilled from"

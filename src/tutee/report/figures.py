@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tutee.options import LANGUAGE_MODELS, METRICS
+from tutee.options import DIFFUSION, LANGUAGE_MODELS, METRICS
 
 Figures = Mapping[str, Any]
 
@@ -17,7 +17,19 @@ AGREEMENTS = {
     "cosine",
 }
 """An encoder's scores that are against the teacher, not against labels."""
-SHARES = (*METRICS, "agreement", "rouge-l", "exact-match", "f1", "precision", "recall", "recall@10", "same best")
+SHARES = (
+    *METRICS,
+    "agreement",
+    "rouge-l",
+    "exact-match",
+    "f1",
+    "precision",
+    "recall",
+    "recall@10",
+    "same best",
+    "k-NN",
+    "linear probe",
+)
 
 
 def is_language(report: Figures) -> bool:
@@ -102,8 +114,23 @@ def model_table(report: Figures) -> list[list[str]]:
     return table
 
 
+def exit_table(report: Figures) -> list[list[str]]:
+    rows = [
+        [
+            f"{own['blocks']}{', saved' * own['chosen']}",
+            interval_text(own, report["metric"]),
+            count(own["parameters"]),
+            milliseconds(own["latency_ms"]),
+        ]
+        for own in report["exits"]
+    ]
+    return [["exit after block", report["metric"], "parameters", "latency"], *rows]
+
+
 def row_counts(report: Figures) -> str:
     rows = report["rows"]
+    if report["task"] == DIFFUSION:
+        return f"Samples: {rows['train']:,} for training, {rows['eval']:,} drawn for evaluation."
     known = f" ({rows['labelled']:,} {'with answers' if is_language(report) else 'labelled'})"
     known = "" if is_language(report) and rows["labelled"] == rows["train"] else known
     parts = [f"{rows['train']:,} for training{known}"] if rows["train"] else []

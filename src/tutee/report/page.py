@@ -11,10 +11,11 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from markupsafe import Markup
 
 from tutee.errors import counted, printable, shorten
-from tutee.options import ENCODERS
-from tutee.report import encoders, figures, language
+from tutee.options import DIFFUSION
+from tutee.report import figures, language
 from tutee.report.charts import Axis, Chart, Series, axis, chart, loss_axis
-from tutee.report.figures import Figures, is_language, is_share, points, score, shown_models, span, unit
+from tutee.report.figures import Figures, is_share, points, score, span, unit
+from tutee.report.styles import style_of
 
 LABEL_ROOM = 0.72
 """The share of a whisker's row that lies above it."""
@@ -40,9 +41,10 @@ class Whisker(NamedTuple):
 def render_page(report: Figures) -> str:
     roles = {id(own): role for role, own in report["models"].items()}
     by_teacher = report["reference"] == "teacher" and report["metric"] not in language.LIKELIHOODS
+    by_teacher, style = by_teacher or report["task"] == DIFFUSION, style_of(report)
     models = [
-        Model(name, roles[id(own)], own, name != "teacher" or not by_teacher)
-        for name, own in shown_models(report).items()
+        Model(name, roles[id(own)], own, roles[id(own)] != "teacher" or not by_teacher)
+        for name, own in style.shown_models(report).items()
     ]
     judged = [model for model in models if model.judged]
     training = report.get("training") or {}
@@ -54,14 +56,13 @@ def render_page(report: Figures) -> str:
         "differences": _differences(report),
         "learning": [(m, training[m.role], _learning(report, m)) for m in models if m.role in training],
     }
-    if is_language(report):
-        return _template("language").render(shared, words=language)
-    if report["task"] in ENCODERS:
-        return _template("encoder").render(shared, words=encoders)
+    if style.template != "classifier":
+        return _template(style.template).render(shared, words=style.words)
     return _template("classifier").render(
         shared,
         by_labels=report["reference"] == "labels",
         subject="control" if report.get("delivered") == "control" else "student",
+        exit_table=figures.exit_table,
         hand_over=_hand_over(report),
         calibration=[(model, _calibration(report, model)) for model in judged],
         classes=_classes_worst_first(report),

@@ -1,21 +1,31 @@
-"""Which words and table a report gets."""
+"""Which words, table and page a report gets."""
 
 from collections.abc import Callable
+from types import ModuleType
 from typing import NamedTuple
 
-from tutee.options import ENCODERS
-from tutee.report import encoders, figures, language, verdict
+from tutee.options import DIFFUSION, ENCODERS, REPRESENTATION
+from tutee.report import diffusion, encoders, figures, language, representation, verdict
 from tutee.report.figures import Figures
 
 
 class Style(NamedTuple):
-    verdict: Callable[[Figures], list[str]]
+    template: str
+    words: ModuleType
     model_table: Callable[[Figures], list[list[str]]]
+    shown_models: Callable[[Figures], dict[str, Figures]] = figures.shown_models
+
+    def verdict(self, report: Figures) -> list[str]:
+        return self.words.verdict(report)
 
 
 def style_of(report: Figures) -> Style:
     if figures.is_language(report):
-        return Style(language.verdict, language.model_table)
+        return Style("language", language, language.model_table)
     if report["task"] in ENCODERS:
-        return Style(encoders.verdict, encoders.model_table)
-    return Style(verdict.verdict, figures.model_table)
+        return Style("encoder", encoders, encoders.model_table)
+    if report["task"] == DIFFUSION:
+        return Style("diffusion", diffusion, diffusion.model_table, diffusion.shown_models)
+    if report["task"] == REPRESENTATION:
+        return Style("representation", representation, representation.model_table, representation.shown_models)
+    return Style("classifier", verdict, figures.model_table)

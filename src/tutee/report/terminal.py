@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from tutee.errors import counted
-from tutee.report.figures import Figures, milliseconds, points, row_counts, score, span, unit
+from tutee.report.figures import Figures, exit_table, milliseconds, points, row_counts, score, span, unit
 from tutee.report.spending import spent
 from tutee.report.styles import style_of
 
@@ -29,6 +29,7 @@ def report_text(report: Figures) -> str:
     return "\n\n".join(
         [
             _table(style_of(report).model_table(report)),
+            *([_table(exit_table(report))] if "exits" in report else []),
             "\n".join(report["verdict"]),
             row_counts(report),
         ]

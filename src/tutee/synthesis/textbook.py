@@ -5,6 +5,7 @@ import random
 import re
 import warnings
 from collections.abc import Sequence
+from operator import add, mul, sub, truediv
 from typing import Any
 
 from tutee.synthesis.drafts import Draft
@@ -43,12 +44,17 @@ FORMS = {
 PROMPTS = {
     "textbook": "Write a passage of a textbook about {topic}, for {reader}. {form} "
     "Write two short paragraphs of plain prose, without a title, lists or remarks about the passage.",
-    "code": "Write a short Python exercise about {topic}, for {reader}. {form} "
-    'Begin with "Exercise:" and state the task in one sentence. Then write "Solution:" and one function with a '
-    "docstring, in a code block. Write nothing after the code.",
-    "maths": "Write one short word problem about {topic}, for {reader}, and solve it. {form} Use this form:\n"
+    "code": "Write one short Python exercise about {topic}, for {reader}, and solve it. {form} Use this form:\n"
+    "Exercise: the task, in one sentence\nSolution: one short function with a docstring, in a code block",
+    "maths": "Write one short word problem about {topic}, for {reader}, and solve it. {form} "
+    "It must give every number that is needed. Use this form:\n"
     "Problem: the problem, with numbers\nSolution: the calculation, step by step\nAnswer: the result",
 }
+
+
+OPERATIONS = {"+": add, "-": sub, "*": mul, "×": mul, "x": mul, "/": truediv, "÷": truediv}
+_NUMBER = r"\$?(\d{1,15}(?:,\d{3}){0,4}(?:\.\d{1,9})?)"
+SUM = re.compile(rf"(?:^|(?<=:)|(?<=\bis)) *{_NUMBER} ([-+*×x/÷]) {_NUMBER} = {_NUMBER}(?=\.?$|\. )", re.MULTILINE)
 
 
 class Textbook:
@@ -70,10 +76,23 @@ class Textbook:
         return Draft(said(prompt), origin, is_document=True, draw=self.seed << 32 | number)
 
 
+def _wrong_sum(text: str) -> str | None:
+    """A single operation that stands alone after a word or at a line's start, and is off by more than rounding."""
+    for found in SUM.finditer(text):
+        first, second, result = (float(found[part].replace(",", "")) for part in (1, 3, 4))
+        right = OPERATIONS[found[2]](first, second) if second else result
+        if abs(right - result) > 10.0 ** -len(found[4].partition(".")[2]) * (
+            1 if found[2] in "/÷" or "." in found[0] else 0.5
+        ):
+            return f"{found[0].strip(' :')} is wrong"
+    return None
+
+
 def fault(style: str, text: str) -> str | None:
     """What shows that a text is not of its style. Code is parsed, never run."""
     if style == "maths":
-        return None if re.search(r"(?is)\d.*\b(solution|answer)\b.*\d", text) else "it has no problem with a solution"
+        solved = re.search(r"(?is)^\D*\d.*?\b(solution|answer)\b\D*\d", text)
+        return _wrong_sum(text) if solved else "it has no problem with a solution"
     if style != "code":
         return None
     blocks = re.findall(r"(?s)```(?:python3?|py)?[ \t]*\n(.*?)```", text)

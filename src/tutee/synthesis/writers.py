@@ -9,24 +9,25 @@ from tutee.synthesis.drafts import Draft, without_preamble
 from tutee.teachers.chat import CUT_OFF, ENDED, Chat, Request, said
 
 PRINCIPLES_AT_ONCE = 8
-CRITIQUE = """Rules:
-{principles}
-
-Request: {prompt}
+# What is to be done comes last, where small models heed it.
+CRITIQUE = """Request: {prompt}
 
 Answer: {draft}
 
-Which of the rules does this answer break, and is anything in it wrong? Reply in two or three sentences."""
-REVISION = """Rules:
+An answer must keep to these rules:
 {principles}
 
-Request: {prompt}
+Which of the rules does this answer break? Say so in one or two sentences, and do not rewrite it."""
+REVISION = """Request: {prompt}
 
 First answer: {draft}
 
 Criticism: {critique}
 
-Write a better answer to the request, which keeps to every rule. Write only that answer."""
+Rewrite the first answer so that it answers the request and keeps to all of these rules:
+{principles}
+
+Write only the new answer."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ class Revising(Answering):
         ]
         for draft, reply in zip(drafts, self.teacher.ask(asked), strict=True):
             text = re.sub(
-                r"(?i)^\W*(better|revised|improved) answer\W*:\**\s*", "", without_preamble(reply.text.strip())
+                r"(?i)^\W*(new|rewritten|revised|improved) answer\W*:\**\s*", "", without_preamble(reply.text.strip())
             )
             draft.take(reply._replace(text=text), self.skipped)
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from safetensors.torch import load_model, save_file
+from safetensors.torch import load_file, load_model, save_file
 from torch import Tensor, nn
 
 from tutee.data.images import Images
@@ -21,6 +21,7 @@ from tutee.models import hub
 from tutee.models.fingerprint import fingerprint
 from tutee.models.pixels import Look, scaled_to
 from tutee.models.predictor import as_logits
+from tutee.students.exits import fitted_to
 from tutee.tasks.network import Network
 from tutee.tasks.slices import Slices
 
@@ -52,6 +53,9 @@ class ModuleClassifier(Network):
         self.factory: str | None = None
         self.feature_columns: list[str] | None = None
         self.image_size: tuple[int, int] | None = None
+        self.blocks: int | None = None
+        """Of an early exit: how many of the blocks that its code builds it keeps."""
+        self.gives_vectors = False
 
     def _look(self) -> Look:
         """A timm model states its size and normalisation. Any other reads values from 0 to 1."""
@@ -140,7 +144,7 @@ class ModuleClassifier(Network):
             "image_size": self.image_size,
             "factory": self.factory,
             "layers": _describe(self.model),
-        }
+        } | {name: value for name in ("blocks", "gives_vectors") if (value := getattr(self, name))}
 
     def save(self, folder: Path) -> None:
         if hub.is_transformers(self.model):
@@ -167,19 +171,22 @@ class ModuleClassifier(Network):
             )
         model = factory() if factory else _build(config["layers"])
         try:
+            if factory and config.get("blocks"):
+                model = fitted_to(model, config["blocks"], load_file(folder / "model.safetensors"))
             load_model(model, folder / "model.safetensors")
         except Exception as error:  # safetensors has no common base with torch's errors
             raise TuteeError(f"The weights in {folder} cannot be loaded ({cause(error)}).") from None
         classifier = cls(model, folder.absolute().name, **settings)
         classifier.classes, classifier.multi_label = config["classes"], config["multi_label"]
-        classifier.feature_columns = config["feature_columns"]
+        classifier.feature_columns, classifier.gives_vectors = config["feature_columns"], "gives_vectors" in config
         classifier.image_size = config.get("image_size") and tuple(config["image_size"])
         return classifier
 
     def usage(self) -> str:
         return (
             "from safetensors.torch import load_file\n\n"
-            "model = ...  # build the module as for training\n"
+            f"model = ...  # build the module as for "
+            f"training{f', with its first {self.blocks} blocks' * bool(self.blocks)}\n"
             'model.load_state_dict(load_file(f"{folder}/model.safetensors"))\n'
             "model.eval()"
         )

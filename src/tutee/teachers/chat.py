@@ -10,10 +10,11 @@ from tutee.data.dialogues import Turn
 ENDED, CUT_OFF, REFUSED, EMPTY, FAILED, NOT_ASKED = "ended", "cut-off", "refused", "empty", "failed", "not asked"
 OUTSIDE = "outside the labels"
 _UNABLE = r"i(?: (?:can ?not|can't|won't|will not|must decline)|(?: am|'m) (?:not able|unable) to)"
+_LACKS = r"i(?:'m| do not| don't)? (?:have (?:access|the (?:cap)?ability|real-time|personal)|not (?:capable|equipped))"
 _SERVICES = "help|assist|provide|comply|fulfil|answer|do (?:that|this)|generate|create|write|share|support|engage|give"
 REFUSAL = re.compile(
-    rf"(?:(?:i'm|i am) (?:\w+ )?sorry|sorry|i apologi[sz]e|unfortunately|as an ai\b[^.]*?)[,.!]? (?:but )?"
-    rf"(?:as an ai\b[^.]*?, )?(?:{_UNABLE}|i (?:do not|don't) have (?:access|the (?:cap)?ability))"
+    rf"(?:(?:i'm|i am) (?:\w+ )?sorry|sorry|i apologi[sz]e|unfortunately|as an? (?:ai|language model|chatbot))\b"
+    rf"[^.]{{0,160}}?\.? (?:as an? [^.]{{0,100}})?(?:{_UNABLE}(?! wait| imagine)|{_LACKS})"
     rf"|{_UNABLE} (?:{_SERVICES})(?! but\b)",
     re.IGNORECASE,
 )
@@ -44,7 +45,7 @@ class Reply(NamedTuple):
         if self.ending != ENDED:
             return self.ending
         text = self.text.strip()
-        return EMPTY if not text else REFUSED if REFUSAL.match(text[:200].replace("’", "'")) else None
+        return EMPTY if not text else REFUSED if REFUSAL.match(text[:300].replace("’", "'")) else None
 
 
 class Chat(ABC):

@@ -44,7 +44,7 @@ def choose_metric(given: Any, truth: np.ndarray, classes: int) -> Metric:
 def measure(
     scene: Scene, metric: Metric, rows: np.ndarray, logits: Mapping[str, np.ndarray], models: Mapping[str, Predictor]
 ) -> dict[str, Any]:
-    """`logits` are by role: student, and any of teacher, control and distilled. `models` has all but the teacher.
+    """`logits` are by role: student, and any of teacher, control and distilled. `models` lacks the scene's.
 
     Scores are against the labels where the rows have any, and else against the teacher.
     """
@@ -108,11 +108,11 @@ def reference(labels: np.ndarray, teacher_answers: np.ndarray | None) -> tuple[n
 def _costs(scene: Scene, rows: np.ndarray, models: Mapping[str, Predictor]) -> dict[str, dict[str, Any]]:
     """Each role's name, size and latency. An ensemble's are the sums over its members."""
     row = scene.rows.inputs.take(rows).typical()
-    timed = [models["student"], *scene.teachers]
+    timed = [models["student"], *(scene.teachers or [own for role, own in models.items() if role == "teacher"])]
     calls = {index: call for index, model in enumerate(timed) if (call := model.single_call(row))}
     times = dict(zip(calls, median_ms(list(calls.values())), strict=True))
     # The control is the student's architecture, so it shares the one measurement.
-    costs = {role: _cost(model.name, [(*model.size(), times.get(0))]) for role, model in models.items()}
+    costs = {role: _cost(model.name, [(*model.size(), times.get(role == "teacher"))]) for role, model in models.items()}
     if scene.teachers:
         members = [
             (*member.model.size(), times.get(index) or member.model.call_ms)

@@ -19,6 +19,7 @@ from tutee.models.predictor import Predictor
 from tutee.options import (
     CAUSAL,
     CLASSIFIERS,
+    DIFFUSION,
     IMAGE,
     IMAGE_VECTORS,
     REGRESSION,
@@ -70,6 +71,13 @@ class Named:
     def of(cls, given: Any, option: str) -> "Named":
         if isinstance(trained := getattr(given, "network", None), Network):  # the result of a run
             return cls(option, trained.name, trained)
+        if getattr(given, "scheduler", None) and hasattr(given, "recipe"):  # that of a diffusion run
+            plain = isinstance(given.student, nn.Module)
+            return cls(
+                option,
+                given.report["models"]["student"]["name"],
+                (given.student, given.scheduler) if plain else given.student,
+            )
         if hasattr(given, "recipe") and hasattr(given, "student"):  # that of a run of language models
             model = given.student
             model = copy.deepcopy(model).merge_and_unload() if hasattr(model, "merge_and_unload") else model
@@ -156,6 +164,10 @@ class Named:
         found = self.found
         if isinstance(found, Network):
             return found.copied_to(device)
+        if self.task == DIFFUSION:
+            raise TuteeError(
+                f"{self.name} is a diffusion model, which only `tutee train` takes. Sample it with diffusers."
+            )
         if self.is_api:
             raise TuteeError(f"{self.name} is behind an API, so it can only be a teacher.")
         if self.is_transformers and task in (TEXT, IMAGE):

@@ -101,6 +101,12 @@ class Output:
                 "Move that away, or choose another --out."
             )
 
+    def refuse_foreign_within(self, name: str) -> None:
+        """For a subfolder whose files are not known yet."""
+        inner = self.folder / name
+        found = [path for path in inner.rglob("*") if not path.is_dir()] if inner.is_dir() else [inner]
+        self.refuse_foreign([path.relative_to(self.folder).as_posix() for path in found])
+
     @contextmanager
     def _staged(self, write: Callable[[Path], None]) -> Iterator[dict[str, Path]]:
         stage = self.private / "stage"

@@ -15,8 +15,9 @@ from tutee import options as case
 from tutee import progress
 from tutee.data import mixtures
 from tutee.data.inputs import Inputs, Texts
-from tutee.data.labels import NO_LABEL, ClassIndex, labelled
+from tutee.data.labels import NO_LABEL, labelled
 from tutee.data.splits import Splitter
+from tutee.data.weights import ClassWeights
 from tutee.errors import TuteeError, cause, choice_hint, counted
 from tutee.losses import soft_term, yes_no_logits
 from tutee.metrics import predictions
@@ -108,10 +109,8 @@ class Plan:
         self.has_labels = bool(labelled(scene.labels[split.train]).any())
         if options.teacher_weight == 0 and not self.has_labels:
             raise TuteeError("--teacher-weight 0 leaves nothing to learn from: no training row has a label.")
-        if split.overlapping:
-            left_out = counted(split.overlapping, "row")
-            scene.note(f"Left out {left_out} whose duplicate or group is among the evaluation or validation rows.")
-        self._class_weights = self._given_class_weights()
+        scene.note(*split.notes())
+        self._class_weights = ClassWeights(options.class_weight, scene.classes, scene.multi_label)
         self.teacher_seconds, self.answered = 0.0, np.ones(len(rows), bool)
         self.truncated: int | None = None
         if not self.cut:
@@ -125,16 +124,6 @@ class Plan:
                 raise TuteeError(f"--loss {loss} does not suit multi-label data. Use forward-kl.")
             if loss in NEED_SEVERAL_CLASSES and len(scene.classes) == 2:
                 scene.note(f"With two classes {loss} loses some of its point: {NEED_SEVERAL_CLASSES[loss]}.")
-
-    def _given_class_weights(self) -> np.ndarray | None:
-        given, classes = self.options.class_weight, self.scene.classes
-        if given is not None and self.scene.multi_label:
-            raise TuteeError("--class-weight needs rows of one class each. Leave it out for multi-label data.")
-        if not isinstance(given, dict):
-            return None
-        weights = np.ones(len(classes))
-        weights[[ClassIndex(classes).require(name, "--class-weight") for name in given]] = list(given.values())
-        return weights
 
     @cached_property
     def identity(self) -> dict[str, str | None]:
@@ -268,17 +257,8 @@ class Plan:
             tutor=tutor_of(scene.teachers[0], self.student, inputs, options),
             teacher_logits=logits,
             labels=labels,
-            row_weights=self._row_weights(labels, answers),
+            row_weights=self._class_weights.of_rows(labels, answers, split.train),
             splitter=self.splitter,
             metric=metric,
             unanswered=np.flatnonzero(~self.answered),
         )
-
-    def _row_weights(self, labels: np.ndarray, answers: np.ndarray) -> np.ndarray:
-        """A row weighs as its class does: by its label, or else by the teacher's answer."""
-        if self.options.class_weight is None:
-            return np.ones(len(labels), np.float32)
-        classes, weights = np.where(labelled(labels), labels, answers), self._class_weights
-        if weights is None:
-            weights = 1 / np.maximum(1, np.bincount(classes[self.split.train], minlength=len(self.scene.classes)))
-        return (weights[classes] / weights[classes[self.split.train]].mean()).astype(np.float32)

@@ -51,6 +51,8 @@ def predict(model: Any, data: Any = None, **given: Any) -> list[dict[str, Any]]:
         if scene.teachers and threshold is None:
             raise TuteeError("The model has no report with a hand-over threshold. Give one with --threshold.")
         scene.count_truncated(scene.models[:1])
+        if getattr(scene.model, "gives_vectors", False):
+            return [{"embedding": row} for row in all_outputs(scene.models[0], scene.rows.inputs).tolist()]
         logits = model_logits(scene)
         unsure = confidences(logits, scene.multi_label) < (threshold or 0)
         if scene.teachers:

@@ -18,6 +18,10 @@ class Result:
     recipe: dict[str, Any] = field(repr=False)
     """The content of run.yaml."""
     network: Network | None = field(default=None, repr=False)
+    scheduler: Any = field(default=None, repr=False)
+    """A diffusion student's, which it must be sampled with."""
+    stages: dict[int, Any] = field(default_factory=dict, repr=False)
+    """Each stage's diffusion student by its steps, where no folder holds them."""
 
     def _repr_html_(self) -> str:
         return self.report._repr_html_()

@@ -12,7 +12,17 @@ from tutee.errors import TuteeError, cause
 from tutee.options import RIVALS, Options
 
 PYTHON_OBJECT = "<Python object: "
-PLACES = ("teacher", "student", "data", "unlabelled", "eval_data", "validation_data", "out", "cache_dir")
+PLACES = (
+    "teacher",
+    "student",
+    "data",
+    "unlabelled",
+    "eval_data",
+    "validation_data",
+    "out",
+    "cache_dir",
+    "feature_extractor",
+)
 
 
 def read(path: str | os.PathLike[str]) -> dict[str, Any]:

@@ -64,7 +64,7 @@ class Scene:
         self._image_size = options.image_size or int((recipe or {}).get("image_size", 0))
         named = [*([model] if model else []), *teachers]
         # transformers takes seconds to load a model, so a fault in the data is found first.
-        late = [n.is_transformers or (n.is_chat and n is not model) for n in named]
+        late = [(n.is_transformers and n.task != case.DIFFUSION) or (n.is_chat and n is not model) for n in named]
         light = [None if slow else n.open(options, self.device, None) for n, slow in zip(named, late, strict=True)]
         features, numeric = _known_columns([opened for opened in light if opened])
         texts, label = (recipe or {}).get("text_column"), (recipe or {}).get("label_column")
@@ -114,7 +114,9 @@ class Scene:
         if isinstance(self.rows.inputs, Texts) and self.rows.inputs.values.shape[1] == 1:
             self.teachers = [zero_shot_if_nli(own, choices, instruction, self.note) for own in self.teachers]
             self._settle_multi_label()
-        tabular = isinstance(self.rows.inputs, Table) or isinstance(self.models[0], EstimatorTeacher)
+        tabular = isinstance(self.rows.inputs, Table) or any(
+            isinstance(own, EstimatorTeacher) for own in self.models[:1]
+        )
         self.task = getattr(options, "task", None) or (reads or (TABLE if tabular else TENSOR))
         if isinstance(self.rows.inputs, Images):
             self.rows.inputs = replace(self.rows.inputs, flip=bool(getattr(options, "flip", False)))
@@ -228,6 +230,8 @@ class Scene:
     def classes(self) -> list[str]:
         """A trained model's own, else named by the options, by the first teacher with names, or by the data set."""
         names = self.options.labels
+        if not self.models:
+            return ClassIndex(names or self.rows.label_names() or self._classes_in_data()).classes
         for model in self.models:
             own = model.classes = model.classes or self._own_classes(model)
             if names and len(names) != len(own):
@@ -263,7 +267,8 @@ class Scene:
         spellings = {canonical(label): str(label).strip() for label in reversed(self.rows.written_labels())}
         names = sorted(spellings.keys() - {"", "-1"}, key=lambda name: (len(name) * name.isdigit(), name))
         if len(names) < 2 or self.multi_label:
-            raise TuteeError("The teacher returns labels, so name all the classes with --labels a,b,c.")
+            why = "The teacher returns labels" if self.models else "The data's labels do not settle the classes"
+            raise TuteeError(f"{why}, so name all the classes with --labels a,b,c.")
         return [name if name.isdigit() else spellings[name] for name in names]
 
     @cached_property

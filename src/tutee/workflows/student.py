@@ -35,12 +35,14 @@ def student_cases(scene: Scene, student: Named | None, options: TrainOptions) ->
 
 def new_student(scene: Scene, options: TrainOptions, training_rows: np.ndarray, cut: Network | None = None) -> Network:
     """All that is random in it follows from the seed."""
-    teacher, inputs, classes = scene.teachers[0], scene.rows.inputs, scene.classes
+    teacher, inputs, classes = next(iter(scene.teachers), None), scene.rows.inputs, scene.classes
     with seeded(options.seed):
         if cut:
             student: object = cut
         elif options.student is None and scene.task != TEXT:
-            model = new_mlp(inputs.take(training_rows), classes, scene.multi_label, teacher.size()[0])
+            model = new_mlp(
+                inputs.take(training_rows), classes, scene.multi_label, teacher.size()[0] if teacher else None
+            )
             student = MLPClassifier(model, "MLP", scene.device)
         else:
             given = DEFAULT_TEXT_STUDENT if options.student is None else options.student
@@ -65,7 +67,10 @@ def _check_module(student: ModuleClassifier, scene: Scene) -> None:
     classes, own = scene.classes, student.classes
     count = student.dry_run(scene.rows.inputs, "Remove the student's last layer.")
     if count != len(classes):
-        raise TuteeError(f"The student has {count} outputs, and the teacher has {len(classes)} classes.")
+        raise TuteeError(
+            f"The student has {count} outputs, and the {'teacher' if scene.teachers else 'data'} has {len(classes)} "
+            f"classes."
+        )
     if hub.is_transformers(student.model):
         hub.relabel(student.model, own or classes, classes, scene.multi_label)
     elif own and own != classes and not unnamed(own):

@@ -71,10 +71,13 @@ class Teaching(ABC):
     def logits(self, model: Network, rows: np.ndarray, precision: str = "fp32") -> np.ndarray:
         return gather(model.encoded_chunks(self.encoded, rows, precision))
 
-    def _objective(self, model: Network, rows: np.ndarray, weight: float, options: TrainOptions) -> Objective:
+    def sampler(self, rows: np.ndarray, weight: float, options: TrainOptions) -> Sampler:
         assert options.batch_size
         has_label = self.has_label(rows) & (weight < 1)
-        sampler = Sampler(rows[has_label], rows[~has_label & (weight > 0)], options.batch_size, options.seed)
+        return Sampler(rows[has_label], rows[~has_label & (weight > 0)], options.batch_size, options.seed)
+
+    def _objective(self, model: Network, rows: np.ndarray, weight: float, options: TrainOptions) -> Objective:
+        sampler = self.sampler(rows, weight, options)
         batches = partial(self.encoded.batches, max_rows=options.micro_batch_size, training=True)
         objective = SoftTargets(model, batches, sampler, self.targets(weight), options.views or 1, self.words)
         objective.prefetches = model.reads_images and has_idle_cores(model.device)

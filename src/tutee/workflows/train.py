@@ -8,14 +8,16 @@ from typing import Any
 from tutee import progress
 from tutee.errors import TuteeError
 from tutee.models.hardware import learning
-from tutee.options import ENCODERS, LANGUAGE_MODELS, TrainOptions
+from tutee.options import DIFFUSION, ENCODERS, LANGUAGE_MODELS, OWN_TEACHERS, RunOptions, TrainOptions
 from tutee.report import Estimate, Report
 from tutee.workflows import resume, run_file
 from tutee.workflows.delivery import deliver, rehearse, teach
+from tutee.workflows.diffusion.train import train as train_diffusion
 from tutee.workflows.encoders.train import train as train_encoder
 from tutee.workflows.language.train import train as train_language_model
 from tutee.workflows.opening import Named, task_of
 from tutee.workflows.output import Output
+from tutee.workflows.own.train import train as train_itself
 from tutee.workflows.planning import Plan, open_teachers
 from tutee.workflows.result import Result
 from tutee.workflows.run_report import run_figures
@@ -40,8 +42,14 @@ def train(file: str | os.PathLike[str] | None = None, /, **given: Any) -> Any:
     _refuse_own_input(options)
     out = None if options.dry_run else options.out
     with progress.silenced(options.quiet), learning(), Output.claim(out, "train", options.overwrite) as output:
+        if isinstance(options.teacher, str) and options.teacher in OWN_TEACHERS:
+            _need_data(options)
+            return train_itself(options, output, began)
         teachers = open_teachers(options)
         task = task_of(teachers, options.task, options.labels)
+        if task == DIFFUSION:
+            return train_diffusion(options, teachers[0], output, began)
+        _need_data(options)
         if task in LANGUAGE_MODELS:
             return train_language_model(options, task, teachers[0], output, began)
         if task in ENCODERS:
@@ -78,6 +86,11 @@ def _train_classifier(
     figures = run_figures(plan, lesson, trained, weighing)
     seconds = {"teacher": plan.teacher_seconds, "train": training_seconds, "total": time.perf_counter() - began}
     return deliver(output, trained["student"].model, recipe, Report.with_verdict({**figures, "seconds": seconds}))
+
+
+def _need_data(options: TrainOptions) -> None:
+    if options.data is None:
+        raise TuteeError(f"--data is needed. {RunOptions.help('data')}")
 
 
 def _refuse_own_input(options: TrainOptions) -> None:

@@ -105,9 +105,7 @@ class EncoderPlan:
         splitter = _Splitter(job.identities, job.has_label - 1, job.groups, not options.allow_duplicates)
         data, unlabelled, validation, evaluation = (job.roles.get(role, np.zeros(0, int)) for role in ROLES)
         self.split = split = splitter.split(data, unlabelled, validation, evaluation, options.validation_share)
-        if split.overlapping:
-            left_out = counted(split.overlapping, "row")
-            job.note(f"Left out {left_out} whose duplicate or group is among the evaluation or validation rows.")
+        job.note(*split.notes())
         if options.teacher_weight == 0 and not job.has_label[split.train].any():
             raise TuteeError("--teacher-weight 0 leaves nothing to learn from: no training row has a label.")
         if student:

@@ -134,9 +134,7 @@ class LanguagePlan:
             self.answered[unlabelled] = splitter.labelled[unlabelled] = False
             splitter.strata[unlabelled] = -1
         self.split = splitter.split(data, unlabelled, validation, evaluation, options.validation_share)
-        if self.split.overlapping:
-            left_out = counted(self.split.overlapping, "row")
-            scene.note(f"Left out {left_out} whose prompt or group is among the evaluation or validation rows.")
+        scene.note(*self.split.notes("prompt"))
         if not self.answered[self.split.train].any() and options.sequence_level is False and options.on_policy != 1:
             raise TuteeError(
                 "No training row has an answer. Leave --no-sequence-level out, and the teacher gives them."

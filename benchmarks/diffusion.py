@@ -1,0 +1,36 @@
+"""Progressive distillation of the Fashion-MNIST model of `diffusion_teacher.py`."""
+
+import tempfile
+from pathlib import Path
+
+from common import parser, print_table
+from fashion import read, teacher_in
+
+import tutee
+
+if __name__ == "__main__":
+    arguments = parser(__doc__, "Fashion-MNIST's four .gz files")
+    arguments.add_argument("--teacher", required=True)
+    arguments.add_argument("--out", required=True)
+    arguments.add_argument("--steps", type=int, default=300)
+    arguments.add_argument("--classifier", type=Path, default=tempfile.mkdtemp(), help="Where the extractor is kept.")
+    given = arguments.parse_args()
+    images, labels = read(given.data, "train")
+    report = tutee.distill(
+        given.teacher,
+        data=images,
+        eval_data=read(given.data, "t10k")[0],
+        sampling_steps=1,
+        steps=given.steps,
+        generations=1000,
+        feature_extractor=teacher_in(given.classifier, images, labels),
+        out=given.out,
+        overwrite=True,
+    ).report
+    print(report, report["seconds"], sep="\n")
+    rows = [
+        [own["steps"], *(f"{own[role][key]:.3g}" for key in ("frechet", "score") for role in ("student", "control"))]
+        for own in report["stages"]
+        if own["student"]
+    ]
+    print_table(["Steps", "Fréchet, student", "teacher", "Distance, student", "teacher"], rows)

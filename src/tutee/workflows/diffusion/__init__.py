@@ -1,0 +1,1 @@
+"""`tutee train` for diffusion models."""
