@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 LLAMA_SERVER ?= $(or $(shell command -v llama-server),.venv/llama/bin/llama-server)
 
-.PHONY: demo test test-real test-llama lint docs install
+.PHONY: demo test test-real test-llama gpu lint docs install
 
 install: $(INSTALLED)
 
@@ -29,6 +29,12 @@ test-llama: $(INSTALLED) $(LLAMA_SERVER)
 
 .venv/llama/bin/llama-server:
 	micromamba create --yes --quiet --prefix $(abspath .venv/llama) --channel conda-forge 'llama.cpp=*=cpu*'
+
+# Needs no download. GPU_PYTHON is any Python with a GPU build of torch; TRL and Liger are compared if it has them.
+GPU_PYTHON ?= $(BIN)/python
+gpu:
+	HF_HUB_OFFLINE=1 PYTHONPATH=src $(GPU_PYTHON) -m pytest -m gpu
+	HF_HUB_OFFLINE=1 PYTHONPATH=src $(GPU_PYTHON) benchmarks/gpu.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

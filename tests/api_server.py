@@ -14,7 +14,7 @@ class Fault(Exception):
 
 
 def prompt_of(body):
-    return body["messages"][-1]["content"]
+    return body["messages"][-1]["content"] if "messages" in body else str(body["prompt"])
 
 
 def text_of(body):

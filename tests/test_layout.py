@@ -17,7 +17,7 @@ LAYERS = [
         "students",
         "models",
     ),
-    *("data", "losses", "probes", "text_metrics", "metrics", "options", "files", "progress", "errors"),
+    *("data", "losses", "probes", "text_metrics", "metrics", "options", "processes", "files", "progress", "errors"),
 ]
 
 

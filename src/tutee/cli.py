@@ -2,6 +2,8 @@
 
 import gc
 import json
+import os
+import signal
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -59,6 +61,8 @@ def _verb(name: str) -> Any:
 
 
 def _show(text: object, report: Path | None = None) -> None:
+    if os.environ.get("RANK", "0") != "0" and "WORLD_SIZE" in os.environ:  # under torchrun the first process speaks
+        return
     click.echo(printable(str(text)))
     if report:
         click.echo(printable(f"\nReport: {report}"))
@@ -167,9 +171,22 @@ def clear_cache(**values: Any) -> None:
         _show(f"Kept the answers of {counted(len(spared), 'paid teacher')}; --paid removes them too.")
 
 
+class _Terminated(BaseException):
+    """SIGTERM, as an exception, so that what is under way is put in order first."""
+
+
+def _terminate(*_: Any) -> None:
+    raise _Terminated
+
+
 def main(arguments: list[str] | None = None) -> None:
+    if arguments is None and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+        signal.signal(signal.SIGTERM, _terminate)
     try:
         cli(arguments, prog_name="tutee")
+    except _Terminated:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGTERM)
     except TuteeError as error:
         click.echo(printable(str(error)), err=True)
         sys.exit(2)

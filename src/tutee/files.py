@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from tutee.errors import TuteeError
+from tutee.errors import TuteeError, cause
+
+MAX_LINE = 1 << 26
 
 
 def read_text(path: Path) -> str:
@@ -24,7 +26,11 @@ def read_parts(path: Path, size: int, whole_lines: bool = True) -> Iterator[tupl
     line = 1
     try:
         with path.open(encoding="utf-8-sig") as file:
-            while text := file.read(size) + file.readline(-1 if whole_lines else size):
+            while text := file.read(size) + (rest := file.readline(MAX_LINE if whole_lines else size)):
+                if len(rest) == MAX_LINE:
+                    raise TuteeError(
+                        f"{path}, line {line + text.count(chr(10))}, has over {MAX_LINE:,} characters. Split it."
+                    )
                 refuse_null_bytes(text, path)
                 yield line, text
                 line += text.count("\n")
@@ -44,8 +50,21 @@ def writing(place: object) -> Iterator[None]:
     """Name the place where the disk fails."""
     try:
         yield
-    except OSError as error:
-        raise TuteeError(f"{place} cannot be written: {error.strerror}. Mend that, and run again.") from None
+    except Exception as error:  # safetensors and tokenizers pass on the system's error in kinds of their own
+        if isinstance(error, TuteeError) or not (isinstance(error, OSError) or "(os error" in str(error)):
+            raise
+        why = getattr(error, "strerror", None) or cause(error)
+        raise TuteeError(f"{place} cannot be written: {why}. Mend that, and run again.") from None
+
+
+def sync(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
+
+
+def refuse_newer(found: object, known: int, path: object) -> None:
+    if str(found).isdecimal() and int(str(found)) > known:
+        raise TuteeError(f"{path} was written by a newer Tutee, in its format {found}. Upgrade to open it.")
 
 
 @contextmanager
@@ -54,8 +73,7 @@ def replacing(path: Path) -> Iterator[Path]:
     scratch = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         yield scratch
-        with scratch.open("rb+") as file:
-            os.fsync(file.fileno())
+        sync(scratch)
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)

@@ -38,13 +38,14 @@ def probe_right(vectors: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """Whether a logistic regression on the other folds names each row's label."""
     from sklearn.linear_model import LogisticRegression
     from sklearn.model_selection import KFold
+    from threadpoolctl import threadpool_limits
 
     right, scaled = np.zeros(len(labels), bool), np.nan_to_num((vectors - vectors.mean(0)) / vectors.std(0).clip(1e-9))
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings(action="ignore"), threadpool_limits(1):  # at this size, threads only fight
         for known, held in KFold(FOLDS, shuffle=True, random_state=0).split(scaled):
             if len(np.unique(labels[known])) > 1:
                 right[held] = (
-                    LogisticRegression(max_iter=200).fit(scaled[known], labels[known]).predict(scaled[held])
+                    LogisticRegression(max_iter=100).fit(scaled[known], labels[known]).predict(scaled[held])
                     == labels[held]
                 )
     return right

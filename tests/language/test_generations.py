@@ -14,7 +14,8 @@ from tutee.models import generation
 from tutee.objectives.on_policy import OnPolicy, mean_of_later
 from tutee.objectives.token_targets import Mix, TokenTargets
 from tutee.teachers import language as teachers
-from tutee.teachers.language import LIKELIHOODS, Form, LanguageTeacher
+from tutee.teachers.language import LanguageTeacher
+from tutee.teachers.targets import LIKELIHOODS, Form
 
 HELD = questions(12, seed=5)
 PROMPTS = [{"prompt": row["prompt"]} for row in questions(200)]

@@ -122,3 +122,21 @@ def test_spans_compare_the_likelihood_of_the_same_text():
     found = losses.span_divergence(own, theirs, torch.tensor([0, 0, 1, -1]), torch.tensor([0, 1, 1]))
     p, q = torch.tensor([0.6, 0.1]), torch.tensor([0.2, 0.9])
     torch.testing.assert_close(found, p * (p / q).log() + (1 - p) * ((1 - p) / (1 - q)).log())
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("loss", ["forward-kl", "jsd"])
+def test_compiled_chunks_give_the_same_value_and_gradient(monkeypatch, loss):
+    """As on CUDA. It needs a C++ compiler."""
+    from tutee.losses import fused
+
+    states, weight, theirs, head = (torch.randn(size, 16) for size in (90, 300, 90, 300))
+    labels, found = torch.randint(300, (90,)), []
+    for kinds in (set(), {"cpu"}):
+        monkeypatch.setattr(fused, "COMPILED_ON", kinds)
+        value = fused.fused_loss(
+            states, fused.Head(weight.requires_grad_(), soft_cap=9.0), theirs, fused.Head(head), labels, loss=loss
+        )
+        found.append((value, *torch.autograd.grad(value, weight)))
+    assert {"cpu"} == fused.COMPILED_ON
+    assert all(torch.allclose(a, b, atol=1e-5) for a, b in zip(*found, strict=True))

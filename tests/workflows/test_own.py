@@ -68,7 +68,7 @@ def test_the_average_follows_on_a_cosine_and_its_state_is_checkpointed():
         if step == 1:
             fit(objective, Recipe(2, 0.1), Arithmetic(CPU), stop_at=1)
         else:
-            objective._seen = [torch.zeros(1, PROTOTYPES)]
+            objective.seen = [torch.zeros(1, PROTOTYPES)]
             objective.after_step(1)
         expected = kept * expected + (1 - kept) * objective.learner.backbone[1][0].weight
         assert torch.allclose(backbone[1][0].weight, expected)

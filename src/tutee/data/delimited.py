@@ -5,7 +5,7 @@ import io
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 
@@ -13,7 +13,7 @@ from tutee.errors import TuteeError
 
 SEPARATORS = ",;\t|"
 NO_SEPARATOR = "\x1f"
-SAMPLE_ROWS, TITLE_ROWS = 200, 20
+SAMPLE_ROWS, SAMPLE_LINES, TITLE_ROWS = 200, 5000, 20
 MAX_CELL = 1 << 24
 
 Record = tuple[int, list[str]]
@@ -34,36 +34,60 @@ class Grid:
     repeated_headers: int
 
 
-def parse_delimited(text: str, name: str, expected: set[str]) -> Grid:
-    """Find the separator and the header. `expected` holds plain names that a header is likely to have."""
+def parse_delimited(
+    lines: Callable[[], Iterator[str]],
+    name: str,
+    expected: set[str],
+    known_separator: str | None = None,
+    most_rows: int | None = None,
+) -> Iterator[Grid]:
+    """Find the separator and the header, and give the rows in parts of `most_rows`.
+
+    `expected` holds plain names that a header is likely to have. `lines` reads the text from its start.
+    """
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL))
-    layouts = [_layout(text[: 1 << 20], name, separator, expected) for separator in SEPARATORS]
+    opening = "".join(islice(lines(), SAMPLE_LINES))[: 1 << 20]
+    layouts = [_layout(opening, name, separator, expected) for separator in known_separator or SEPARATORS]
     _, separator, title_rows, (header_line, header) = max(layouts, key=lambda layout: layout[0])
     if not header:
         raise TuteeError(f"{name} is empty.")
-    if len(header) == 1:  # so its commas belong to the text
+    if len(header) == 1 and not known_separator:  # so its commas belong to the text
         separator = NO_SEPARATOR
-    body = text.split("\n", header_line)[header_line:] or [""]
-    records = _body(body[0], name, separator, len(header), header_line)
+
+    def body(**dialect: object) -> Iterator[Record]:
+        return _records(islice(lines(), header_line, None), name, separator, header_line, **dialect)
+
+    records = (
+        body(quoting=csv.QUOTE_NONE) if separator == "\t" and _never_quotes(body, len(header)) else body(strict=True)
+    )
     while not header[-1]:
         header.pop()
-    rows, lines = [], []
-    for line, cells in records:
-        if len(cells) != len(header):
-            if any(cells[len(header) :]):
-                raise TuteeError(
-                    f"{name}, line {line}, has {len(cells)} fields and the header has {len(header)}. "
-                    f"Put double quotes around a text that holds {separator!r}."
-                )
-            cells = (cells + [""] * len(header))[: len(header)]
-        if cells != header:
-            rows.append(cells)
-            lines.append(line)
-    return Grid(header, rows, lines, title_rows, len(records) - len(rows))
+    part = list(islice(records, most_rows))
+    while True:
+        rows = {
+            line: _fitted(cells, len(header), f"{name}, line {line}", separator) if len(cells) != len(header) else cells
+            for line, cells in part
+        }
+        rows = {line: cells for line, cells in rows.items() if cells != header}
+        yield Grid(header, list(rows.values()), list(rows), title_rows, len(part) - len(rows))
+        part, title_rows = list(islice(records, most_rows)), 0
+        if not part:
+            return
 
 
-def _records(text: str, name: str, separator: str, first_line: int = 0, **dialect: object) -> Iterator[Record]:
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, **dialect)  # type: ignore[arg-type]
+def _fitted(cells: list[str], width: int, place: str, separator: str) -> list[str]:
+    if any(cells[width:]):
+        raise TuteeError(
+            f"{place}, has {len(cells)} fields and the header has {width}. Put double quotes around a text that holds "
+            f"{separator!r}."
+        )
+    return (cells + [""] * width)[:width]
+
+
+def _records(
+    lines: Iterable[str], name: str, separator: str, first_line: int = 0, **dialect: object
+) -> Iterator[Record]:
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, **dialect)  # type: ignore[arg-type]
     start = first_line + 1
     try:
         for cells in reader:
@@ -78,22 +102,20 @@ def _records(text: str, name: str, separator: str, first_line: int = 0, **dialec
         raise TuteeError(f"{name}, line {start}, cannot be read ({error}). {remedy}") from None
 
 
-def _body(text: str, name: str, separator: str, width: int, first_line: int) -> list[Record]:
-    """The rows under the header. Many tab-separated files never quote, and a quote in them is plain text."""
-    literal = list(_records(text, name, separator, first_line, quoting=csv.QUOTE_NONE)) if separator == "\t" else []
-    row_a_line = bool(literal) and all(len(cells) == width for _, cells in literal)
+def _never_quotes(body: Callable[..., Iterator[Record]], width: int) -> bool:
+    """Many tab-separated files never quote, and a quote in them is plain text."""
+    widths = Counter(len(cells) for _, cells in body(quoting=csv.QUOTE_NONE))
+    if widths.keys() != {width}:
+        return False
     try:
-        quoted = list(_records(text, name, separator, first_line, strict=True))
+        return sum(1 for _ in body(strict=True)) != widths[width]
     except TuteeError:
-        if not row_a_line:
-            raise
-        return literal
-    return literal if row_a_line and len(quoted) != len(literal) else quoted
+        return True
 
 
 def _layout(text: str, name: str, separator: str, expected: set[str]) -> tuple[tuple[int, ...], str, int, Record]:
     """How well a separator fits, the separator, the number of title rows, and the header."""
-    records = list(islice(_records(text, name, separator), SAMPLE_ROWS))
+    records = list(islice(_records(io.StringIO(text), name, separator), SAMPLE_ROWS))
     if not records:
         return (-1,), separator, 0, (0, [])
     filled = [sum(map(bool, cells)) for _, cells in records]

@@ -1,8 +1,10 @@
 """What a model reads of each row: texts, a table, tensors, or objects that the user collates."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -11,14 +13,15 @@ import torch
 from torch import Tensor
 from xxhash import xxh3_128, xxh3_128_digest
 
+from tutee.data.spool import SpooledTexts
 from tutee.errors import TuteeError, listed, shorten
 
-KEY = np.dtype("S16")
+KEY, PART_ROWS = np.dtype("S16"), 8192
 
 
 def hashed(contents: Iterable[Any], salt: str) -> np.ndarray:
     prefix = xxh3_128_digest(salt.encode())
-    return np.frombuffer(b"".join([xxh3_128_digest(prefix + bytes(content)) for content in contents]), KEY)
+    return np.fromiter((xxh3_128_digest(prefix + bytes(content)) for content in contents), KEY)
 
 
 def varied(keys: np.ndarray, numbers: np.ndarray) -> np.ndarray:
@@ -85,33 +88,47 @@ class Inputs(ABC):
 
 @dataclass(frozen=True)
 class Texts(Inputs):
-    values: np.ndarray
-    """Strings, (rows, 1) or, for pairs, (rows, 2)."""
+    values: Any
+    """Strings, (rows, 1) or, for pairs, (rows, 2): an array or, from a large file, `SpooledTexts`."""
 
     def __len__(self) -> int:
         return len(self.values)
 
+    @property
+    def folder(self) -> Path | None:
+        """Where they are spooled."""
+        return self.values.spool.folder if isinstance(self.values, SpooledTexts) else None
+
+    def parts(self) -> Iterator[np.ndarray]:
+        return (self.values[start : start + PART_ROWS] for start in range(0, len(self), PART_ROWS))
+
+    def each(self) -> Iterator[list[str]]:
+        return chain.from_iterable(part.tolist() for part in self.parts())
+
     def take(self, rows: np.ndarray) -> Self:
-        return type(self)(self.values[rows])
+        return type(self)(self.values.some(rows) if self.folder and len(rows) > PART_ROWS else self.values[rows])
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
-        if len({part.values.shape[1] for part in parts}) > 1:
+        if len(widths := {part.values.shape[1] for part in parts}) > 1:
             raise TuteeError("Some of the data has single texts and some has pairs. Settle it with --text-column.")
-        return cls(np.concatenate([part.values for part in parts]))
+        if (spool := next((part.values.spool for part in parts if part.folder), None)) is None:
+            return cls(np.concatenate([part.values for part in parts]))
+        rows = [SpooledTexts.holding(spool, part.values).rows for part in parts]
+        return cls(SpooledTexts(spool, np.concatenate(rows), widths.pop()))
 
     def keys(self) -> np.ndarray:
-        return hashed((b"\xff".join([text.encode() for text in row]) for row in self.values.tolist()), "texts")
+        return hashed((b"\xff".join([text.encode() for text in row]) for row in self.each()), "texts")
 
     def identities(self, keys: np.ndarray) -> np.ndarray:
-        plain = (" \0 ".join(row).casefold().split() for row in self.values.tolist())
+        plain = (" \0 ".join(row).casefold().split() for row in self.each())
         return hashed((" ".join(words).encode() for words in plain), "words")
 
     def native(self) -> list[Any]:
-        return self.values[:, 0].tolist() if self.values.shape[1] == 1 else list(map(tuple, self.values))
+        return [row[0] if len(row) == 1 else tuple(row) for row in self.each()]
 
     def typical(self) -> Self:
-        sizes = [sum(map(len, row)) for row in self.values.tolist()]
+        sizes = np.fromiter((sum(map(len, row)) for row in self.each()), int)
         return self.take(np.argsort(sizes, kind="stable")[[len(sizes) // 2]])
 
     def show(self, row: int) -> str:

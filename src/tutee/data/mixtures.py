@@ -81,5 +81,7 @@ def _(inputs: Texts, first: np.ndarray, second: np.ndarray, seeds: np.ndarray) -
         return " ".join(start[: math.ceil(share * len(start))] + end[int(share * len(end)) :])
 
     shares = uniform(seeds).tolist()
-    columns = [list(map(splice, texts[first], texts[second], shares)) for texts in inputs.values.T]
+    columns = [
+        list(map(splice, *pair, shares)) for pair in zip(inputs.values[first].T, inputs.values[second].T, strict=True)
+    ]
     return Texts(np.array(columns, object).T)

@@ -3,8 +3,11 @@
 import json
 import os
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
+from io import StringIO
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +21,14 @@ from tutee.data.images import Picture, folder_pictures
 from tutee.data.objects import ObjectReader, is_chat
 from tutee.data.source import Source, image_source, label_list
 from tutee.data.words import is_conll, parse_conll
+from tutee.data.workbook import sheet_text
 from tutee.errors import TuteeError, cause, counted, listed
 from tutee.files import read_parts, read_text, refuse_null_bytes
 
 CONLL_SUFFIXES = (".conll", ".iob", ".iob2", ".bio")
-SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet", ".txt", ".npy", ".npz", *CONLL_SUFFIXES)
-STREAMED_FROM_BYTES, PART_CHARACTERS, PART_ROWS = 16 << 20, 1 << 20, 1024
+SUFFIXES = (".csv", ".tsv", ".xlsx", ".jsonl", ".ndjson", ".json", ".parquet", ".txt", ".npy", ".npz", *CONLL_SUFFIXES)
+STREAMED = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".parquet")
+STREAMED_FROM_BYTES, PART_CHARACTERS, PART_ROWS = 16 << 20, 1 << 20, 4096
 
 
 class Reader(ObjectReader):
@@ -55,12 +60,14 @@ class Reader(ObjectReader):
         return source
 
     def parts(self, given: Any, option: str) -> Iterator[Source]:
-        """Like `read`, but a large text, JSON Lines or Parquet file, or a data set, comes in parts."""
+        """Like `read`, but a large CSV, text, JSON Lines or Parquet file, or a data set, comes in parts."""
         if isinstance(given, str) and given.startswith("hf:"):
             given, option = _hub_data_set(given), given
         path = Path(given).expanduser() if isinstance(given, str | os.PathLike) else Path()
-        kind = path.suffix.lower() if path.is_file() and path.stat().st_size > STREAMED_FROM_BYTES else ""
-        if kind in (".txt", ".jsonl", ".ndjson"):
+        kind = path.suffix.lower() if is_large(path) else ""
+        if kind in (".csv", ".tsv"):
+            yield from self._delimited(partial(_lines, path), str(path), most_rows=PART_ROWS)
+        elif kind in (".txt", ".jsonl", ".ndjson"):
             for line, text in read_parts(path, PART_CHARACTERS):
                 if text.strip():
                     yield (_text_lines if kind == ".txt" else self._json)(text, str(path), line)
@@ -69,6 +76,18 @@ class Reader(ObjectReader):
                 yield replace(self._object(columns, str(path) if kind else option), first_row=index * PART_ROWS)
         else:
             yield self.read(given, option)
+
+    def begin(self, given: Any, option: str) -> Source:
+        """Like `read`, but of a large table only the first part, which leads to the `rest`."""
+        if not is_large(given) or Path(given).suffix.lower() not in STREAMED:
+            return self.read(given, option)
+        parts = self.parts(given, option)
+        first = next(parts, None)
+        return (
+            replace(first, rest=parts)
+            if first and isinstance(first.content, pd.DataFrame)
+            else self.read(given, option)
+        )
 
     def _file(self, path: Path) -> Source:
         name, suffix = str(path), path.suffix.lower()
@@ -87,6 +106,8 @@ class Reader(ObjectReader):
             except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
                 raise TuteeError(f"{name} cannot be read as {suffix[1:]} ({cause(error)}).") from None
             return self._object(loaded, name)
+        if suffix == ".xlsx":
+            return next(self._delimited(partial(StringIO, sheet_text(path, self.expected)), name, ","))
         text = read_text(path)
         refuse_null_bytes(text, path)
         if suffix in CONLL_SUFFIXES or (self.words and suffix in (".txt", ".tsv") and is_conll(text)):
@@ -96,11 +117,16 @@ class Reader(ObjectReader):
             return _text_lines(text, name)
         if suffix not in (".csv", ".tsv"):
             return self._json(text, name)
-        grid = parse_delimited(text, name, self.expected)
-        passed_over = {"title row": grid.title_rows, "repeated header": grid.repeated_headers}
-        notes = [f"{name}: passed over {counted(count, what)}." for what, count in passed_over.items() if count]
-        frame = pd.DataFrame(grid.rows, columns=grid.header, dtype=object)
-        return Source(name, frame, lines=grid.lines, untyped=True, notes=notes)
+        return next(self._delimited(partial(StringIO, text), name))
+
+    def _delimited(
+        self, lines: Callable[[], Iterator[str]], name: str, separator: str | None = None, most_rows: int | None = None
+    ) -> Iterator[Source]:
+        for grid in parse_delimited(lines, name, self.expected, separator, most_rows):
+            passed_over = {"title row": grid.title_rows, "repeated header": grid.repeated_headers}
+            notes = [f"{name}: passed over {counted(count, what)}." for what, count in passed_over.items() if count]
+            frame = pd.DataFrame(grid.rows, columns=grid.header, dtype=object)
+            yield Source(name, frame, lines=grid.lines, untyped=True, notes=notes)
 
     def _json(self, text: str, name: str, first_line: int = 1) -> Source:
         values, lines = _json_values(text, name, first_line)
@@ -115,6 +141,15 @@ class Reader(ObjectReader):
         source = self._rows(values, name)
         source.lines = lines
         return source
+
+
+def is_large(given: Any) -> bool:
+    path = Path(given).expanduser() if isinstance(given, str | os.PathLike) else Path()
+    return path.is_file() and path.stat().st_size > STREAMED_FROM_BYTES
+
+
+def _lines(path: Path) -> Iterator[str]:
+    return chain.from_iterable(StringIO(text) for _, text in read_parts(path, PART_CHARACTERS))
 
 
 def _text_lines(text: str, name: str, first_line: int = 1) -> Source:

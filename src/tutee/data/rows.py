@@ -1,8 +1,12 @@
 """All of a run's sources as one pool of rows: inputs, labels, groups, and where each came from."""
 
+import sys
+from array import array
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,6 +19,7 @@ from tutee.data.images import Images
 from tutee.data.inputs import Inputs, Table, Tensors, Texts
 from tutee.data.labels import NO_LABEL, ClassIndex, canonical, same_classes, unnamed
 from tutee.data.source import Source
+from tutee.data.spool import Spool, SpooledTexts
 from tutee.errors import TuteeError, counted, listed
 
 MAX_CHARACTERS = 1_000_000
@@ -49,16 +54,26 @@ class _Part:
 
 
 class Rows:
-    def __init__(self, sources: Mapping[str, Source], wanted: Wanted) -> None:
-        """`sources` are keyed by the option that gave them."""
+    def __init__(self, sources: Mapping[str, Source], wanted: Wanted, scratch: Path | None = None) -> None:
+        """`sources` are keyed by the option that gave them. The texts of a large file are kept in `scratch`."""
         self.wanted = wanted
         self.notes = [note for source in sources.values() for note in source.notes]
         self._parts: list[_Part] = []
+        self._empty: list[tuple[int, str]] = []
+        spool: Spool[list[str]] = Spool(scratch or Path())
         for role, source in sources.items():
-            self._parts.append(self._select(role, source))
+            self._parts += [self._select(role, source)] if source.rest is None else self._streamed(role, source, spool)
+            if not any(len(part.kept) for part in self._parts if part.role == role):
+                raise TuteeError(f"{source.name} has no text in the column {listed(self._parts[-1].columns)}.")
+            if self._empty:
+                self.notes.append(
+                    f"Skipped {counted(sum(n for n, _ in self._empty), 'row')} without text; the first is "
+                    f"{self._empty[0][1]}."
+                )
+                self._empty.clear()
         self._starts = np.cumsum([0, *(len(part.inputs) for part in self._parts)])
         self.skipped = sum(len(p.source.content) - len(p.kept) + p.source.skipped for p in self._parts)
-        self.inputs = self._join()
+        self.inputs, self.notes = self._join(), list(dict.fromkeys(self.notes))
         self.keys = self.inputs.keys()
 
     def __len__(self) -> int:
@@ -71,7 +86,7 @@ class Rows:
     def of(self, role: str) -> np.ndarray:
         """The rows that one option gave."""
         spans = [range(*self._starts[i : i + 2]) for i, part in enumerate(self._parts) if part.role == role]
-        return np.arange(spans[0].start, spans[0].stop) if spans else np.zeros(0, int)
+        return np.arange(spans[0].start, spans[-1].stop) if spans else np.zeros(0, int)
 
     def place(self, row: int) -> str:
         index = int(np.searchsorted(self._starts, row, "right")) - 1
@@ -110,6 +125,30 @@ class Rows:
         spelled = first or [own if str(own) == name else name for own, name in zip(chosen, names, strict=True)]
         table = Table(frame[chosen].set_axis(spelled, axis=1))
         return _Part(role, source, table, np.arange(len(frame)), spelled, label)
+
+    def _streamed(self, role: str, first: Source, spool: Spool[list[str]]) -> list[_Part]:
+        """Of each part only the labels and the groups stay in memory. In JSON Lines, a part may lack any column."""
+        wanted, parts, seen = self.wanted, list[_Part](), set[str]()
+        named = [name for name in (wanted.label_column, wanted.group_column) if name]
+        for source in chain([first], first.rest or ()):
+            frame = source.content
+            assert isinstance(frame, pd.DataFrame)
+            seen.update(name for name in named if Columns(frame, source.name).find(name) is not None)
+            needed = [*named, *(parts[0].columns if parts else ())]
+            source.content = frame = frame.assign(
+                **{n: None for n in needed if Columns(frame, source.name).find(n) is None}
+            )
+            part, columns = self._select(role, source), Columns(frame, source.name)
+            assert isinstance(part.inputs, Texts)
+            self.notes += source.notes
+            kept = [part.label_column, *map(columns.find, named), *self._flag_columns(columns, wanted.classes)]
+            source.content = frame[[name for name in dict.fromkeys(kept) if name is not None]].map(_interned)
+            source.lines = source.lines and array("q", source.lines)
+            parts.append(replace(part, inputs=Texts(SpooledTexts.holding(spool, part.inputs.values))))
+        needed = named if role == "data" else [] if role == "unlabelled" else named[: bool(wanted.label_column)]
+        if lacking := [name for name in needed if name not in seen]:
+            raise TuteeError(f"{first.name} has no column {lacking[0]}.")
+        return parts
 
     def _holds_classes(self, cells: pd.Series) -> bool:
         return {""} != _values(cells) <= {"", *map(canonical, self.wanted.classes)}
@@ -155,11 +194,8 @@ class Rows:
             # Half an emoji, as left by a cut in the wrong place, is not text that a tokenizer accepts.
             values[row, column] = (cell if cell.isascii() else cell.encode(errors="replace").decode()).strip()
         empty = (values == "").all(1) & (not self.wanted.keep_empty)
-        if empty.all():
-            raise TuteeError(f"{source.name} has no text in the column {listed(frame.columns)}.")
         if empty.any():
-            first = source.place(int(empty.argmax()))
-            self.notes.append(f"Skipped {counted(int(empty.sum()), 'row')} without text; the first is {first}.")
+            self._empty.append((int(empty.sum()), source.place(int(empty.argmax()))))
         return Texts(values[~empty]), np.flatnonzero(~empty)
 
     def _join(self) -> Inputs:
@@ -229,6 +265,10 @@ class Rows:
                 raise TuteeError(f"{part.source.name} has no column {wanted}. Give it as a dict with that key.")
             values += [canonical(given[row]) or None if given else None for row in part.kept]
         return values
+
+
+def _interned(cell: Any) -> Any:
+    return sys.intern(cell) if type(cell) is str else cell
 
 
 def _named(label: Any, names: list[str]) -> Any:

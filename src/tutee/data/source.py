@@ -1,6 +1,6 @@
 """What one option gave: named columns, tensors or images, and labels as they were written."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,6 +31,8 @@ class Source:
     readable: np.ndarray | None = None
     """Of images, which were kept."""
     skipped: int = 0
+    rest: Iterator["Source"] | None = None
+    """The further parts of a large file."""
 
     def place(self, row: int) -> str:
         if isinstance(self.content, Images):

@@ -10,7 +10,6 @@ from tutee.data.labels import labelled
 from tutee.errors import TuteeError, counted
 
 EVAL_SHARE, VALIDATION_SHARE = 0.2, 0.1
-MIN_EVAL_LABELS = 10
 
 
 @dataclass(frozen=True)
@@ -36,6 +35,7 @@ class Splitter:
     """
 
     max_eval_rows, max_validation_rows, min_validation_labels = 2000, 1000, 40
+    min_eval_labels = 10
 
     def __init__(self, identities: np.ndarray, labels: np.ndarray, groups: np.ndarray | None, tie_equal: bool) -> None:
         count = len(identities)
@@ -119,7 +119,7 @@ class Splitter:
         without = len(rows) - with_label
         shares = [min(EVAL_SHARE, self.max_eval_rows / max(1, count)) for count in (with_label, without)]
         # A handful of labels cannot give a score, and teach more in training.
-        too_few = shares[0] * with_label < MIN_EVAL_LABELS and without > with_label
+        too_few = shares[0] * with_label < self.min_eval_labels and without > with_label
         kept, held = self.hold_out(rows, 0.0 if too_few else shares[0], shares[1])
         if not len(held):  # large groups: take the smallest
             unit, _, sizes = self._queue(rows)

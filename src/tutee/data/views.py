@@ -23,7 +23,7 @@ def _draws(seeds: np.ndarray, count: int) -> np.ndarray:
 def of_pixels(images: Tensor, seeds: np.ndarray, strong: bool, flip: bool) -> Tensor:
     """A crop. A `strong` one is smaller, has other brightness and contrast, and may be grey or partly hidden."""
     area, stretch, x, y, mirror, light, contrast, grey, hide, left, top = torch.from_numpy(_draws(seeds, 11).T).to(
-        images
+        images, non_blocking=True
     )
     least = (STRONG_AREA if min(images.shape[2:]) < SMALL_SIDE else LARGE_AREA) if strong else MILD_AREA
     side, stretch = (least + (1 - least) * area).sqrt(), (STRETCH * strong * (stretch - 0.5)).exp()

@@ -1,8 +1,10 @@
 """A run's state in one file, replaced atomically, and stopping cleanly on a signal."""
 
+import pickle
 import signal
 import threading
 import zipfile
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,12 +12,13 @@ from typing import Any
 
 import torch
 
-from tutee import files, progress
+from tutee import files, processes, progress
 from tutee.errors import TuteeError, cause
 
 FORMAT = 1
 
 
+@processes.once
 def save(path: Path, state: dict[str, Any]) -> None:
     try:
         with files.replacing(path) as scratch:
@@ -31,8 +34,10 @@ def load(path: Path) -> dict[str, Any] | None:
     try:
         with zipfile.ZipFile(path) as archive:
             if archive.testzip() is None:
-                return torch.load(path, map_location="cpu", weights_only=True)
-    except (zipfile.BadZipFile, RuntimeError):
+                state = torch.load(path, map_location="cpu", weights_only=True)
+                files.refuse_newer(state["format"], FORMAT, path)
+                return state
+    except (zipfile.BadZipFile, pickle.UnpicklingError, zlib.error, RuntimeError, ValueError, EOFError, OSError):
         pass
     progress.say(f"{path} is damaged, so this training starts again.")
     return None

@@ -1,18 +1,20 @@
 """What the loop needs to know about a way of learning."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple, Self
 
 import numpy as np
-import torch
 from torch import Tensor, nn
+
+from tutee import processes
 
 
 class Step(NamedTuple):
     batches: Iterable[Any]
     counts: dict[str, float]
-    """For each term, the rows or tokens of the whole step. So splitting a step does not change its gradient."""
+    """For each term, this process's rows or tokens in the whole step. So splitting it does not change the gradient."""
     rows: int = 0
 
 
@@ -26,16 +28,17 @@ class Objective(nn.Module, ABC):
 
     max_rows: int | None = None
     """In one forward pass."""
+    whole: Callable[[], AbstractContextManager[Any]] = nullcontext
+    """A block in which `prepare` may run the student. All processes must enter it, since its weights may be sharded."""
+
+    def limit(self, rows: int | None) -> Self:
+        self.max_rows = rows
+        return self
 
     def passes(self, rows: int) -> list[np.ndarray]:
-        """Which of a step's rows go through the model together."""
-        return np.array_split(np.arange(rows), -(-rows // (self.max_rows or rows)))
-
-    def mean_over_step(self, seen: list[Tensor]) -> Tensor:
-        """Of the rows that the step's passes put in the list, which is emptied."""
-        rows = torch.cat(seen)
-        seen.clear()
-        return rows.mean(0)
+        """Which of a step's rows this process takes through the model together."""
+        own = processes.share(rows)
+        return np.array_split(own, -(-len(own) // (self.max_rows or rows))) if len(own) else []
 
     def carried(self) -> dict[str, Any]:
         """Plain values that a checkpoint must keep beside the weights, such as samples drawn for later steps."""
@@ -58,7 +61,7 @@ class Objective(nn.Module, ABC):
 
     @abstractmethod
     def prepare(self, step: int) -> Step:
-        """The micro-batches of a step, which follow from its number alone."""
+        """This process's micro-batches of a step. They follow from its number alone, and may be asked for again."""
 
     @abstractmethod
     def forward(self, batch: Any) -> dict[str, Tensor]:

@@ -5,10 +5,14 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 import torch
-from torch import Tensor, nn
+from torch import GradScaler, Tensor, nn
+
+from tutee import processes
+from tutee.models.sharding import in_full, is_sharded, shaped_like
 
 LAZY_FROM_ROWS = 4096
 
@@ -65,8 +69,9 @@ def lazy_embeddings(model: nn.Module, recipe: Recipe) -> Iterator[None]:
 class Updater:
     """The optimisers of one model. Weight decay spares biases, norms and sparse tables."""
 
-    def __init__(self, model: nn.Module, recipe: Recipe) -> None:
-        self.recipe = recipe
+    def __init__(self, model: nn.Module, recipe: Recipe, scaler: GradScaler | None = None) -> None:
+        """With a `scaler`, a step whose gradient overflowed fp16 is skipped."""
+        self.recipe, self.scaler = recipe, scaler
         tables = {module.weight for module in model.modules() if getattr(module, "sparse", False) is True}
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self.sparse = [parameter for parameter in trained if parameter in tables]
@@ -78,6 +83,7 @@ class Updater:
             for parameters, decay in ((decayed, recipe.weight_decay), (spared, 0.0))
             if parameters
         ]
+        self.sharded = any(map(is_sharded, trained))
         self.optimizers: list[torch.optim.Optimizer] = []
         if recipe.optimizer == "sgd":
             groups += [{"params": self.sparse}] if self.sparse else []
@@ -90,15 +96,37 @@ class Updater:
             self.optimizers.append(torch.optim.SparseAdam(self.sparse, recipe.learning_rate))
 
     def step(self, step: int) -> None:
+        if processes.count() > 1 and not self.sharded:
+            self._add_up_gradients()
+        for optimizer in self.optimizers if self.scaler else ():
+            self.scaler.unscale_(optimizer)  # type: ignore[union-attr]
         shrink = self._excess_norm() if self.recipe.clip else None
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = self.recipe.rate_at(step)
             if shrink is not None:
                 self._divide_gradients(optimizer, shrink)
-            optimizer.step()
+            (partial(self.scaler.step, optimizer) if self.scaler else optimizer.step)()
+        if self.scaler:
+            self.scaler.update()
+        self.forget_gradients()
+
+    def forget_gradients(self) -> None:
         for parameter in (*self.dense, *self.sparse):
             parameter.grad = None
+
+    def _add_up_gradients(self) -> None:
+        """Once a step, after all passes. So a process may have no rows, or split its own further, by itself."""
+        parameters = [*self.dense, *self.sparse]
+        reached = [n for n, total in enumerate(processes.summed(p.grad is not None for p in parameters)) if total]
+        gradients = []
+        for number in reached:
+            own = parameters[number].grad
+            if number >= len(self.dense):
+                own = (torch.zeros_like(parameters[number]).to_sparse(1) if own is None else own).coalesce()
+            gradients.append(torch.zeros_like(parameters[number]) if own is None else own)
+            parameters[number].grad = gradients[-1]
+        processes.add_up(gradients)
 
     def _excess_norm(self) -> Tensor:
         """How many times the whole gradient's norm exceeds the limit; at least 1."""
@@ -106,6 +134,9 @@ class Updater:
             if parameter.grad is not None:
                 parameter.grad = parameter.grad.coalesce()
         gradients = [p.grad for p in (*self.dense, *self.sparse) if p.grad is not None]
+        if self.sharded:
+            whole: Any = nn.utils.get_total_norm(gradients)
+            return (whole.full_tensor() / self.recipe.clip).clamp_min(1.0)
         flat = [(gradient.values() if gradient.is_sparse else gradient).flatten() for gradient in gradients]
         if flat[0].is_cpu:  # where `dot` uses every core and `norm` one
             norm = torch.stack([values.dot(values) for values in flat]).sum().sqrt()
@@ -113,9 +144,9 @@ class Updater:
             norm = nn.utils.get_total_norm(flat)
         return (norm.float() / self.recipe.clip).clamp_min(1.0)
 
-    @staticmethod
-    def _divide_gradients(optimizer: torch.optim.Optimizer, divisor: Tensor) -> None:
-        if optimizer.defaults.get("fused"):  # its kernel divides on the way, which saves a pass over memory
+    def _divide_gradients(self, optimizer: torch.optim.Optimizer, divisor: Tensor) -> None:
+        # The fused kernel divides on the way, which saves a pass over memory.
+        if optimizer.defaults.get("fused") and not (self.scaler or self.sharded):
             optimizer.grad_scale = divisor  # type: ignore[attr-defined]
             return
         for group in optimizer.param_groups:
@@ -124,8 +155,15 @@ class Updater:
                     parameter.grad.div_(divisor)
 
     def state_dict(self) -> list[dict[str, Any]]:
-        return [optimizer.state_dict() for optimizer in self.optimizers]
+        """Whole, so that any number of processes can go on from it."""
+        states = [optimizer.state_dict() for optimizer in self.optimizers]
+        return (in_full(states) if self.sharded else states) + ([self.scaler.state_dict()] if self.scaler else [])
 
     def load_state_dict(self, states: list[dict[str, Any]]) -> None:
+        if self.scaler:
+            self.scaler.load_state_dict(states.pop())
         for optimizer, state in zip(self.optimizers, states, strict=True):
+            parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+            for number, moments in state["state"].items() if self.sharded else ():
+                moments.update({name: shaped_like(own, parameters[number]) for name, own in moments.items()})
             optimizer.load_state_dict(state)

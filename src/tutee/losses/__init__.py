@@ -14,6 +14,7 @@ from tutee.losses.divergences import (
     sampled_cross_entropy,
     skew_kl,
     standardised_kl,
+    top_k_buckets,
 )
 from tutee.losses.features import attention_kl, attention_transfer, cosine_loss, hint_loss, relation_loss
 from tutee.losses.fused import Head, fused_loss
@@ -56,5 +57,6 @@ __all__ = [
     "soft_term",
     "span_divergence",
     "standardised_kl",
+    "top_k_buckets",
     "yes_no_logits",
 ]

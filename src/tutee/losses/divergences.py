@@ -69,6 +69,16 @@ def draw_tokens(teacher_logits: Tensor, draws: int, offsets: Tensor, temperature
     return chosen.clamp_max(cumulative.shape[-1] - 1)  # which only logits of NaN reach
 
 
+def top_k_buckets(student_logits: Tensor, ids: Tensor, teacher_log_p: Tensor) -> tuple[Tensor, Tensor]:
+    """Both models' logits over the teacher's k likeliest tokens and one bucket for all others: (..., k + 1) each.
+
+    Any divergence between them, at a temperature of 1, is a lower bound on the whole one and is never negative.
+    """
+    rest = student_logits.scatter(-1, ids, -torch.inf).logsumexp(-1, keepdim=True)
+    tail = (1 - teacher_log_p.exp().sum(-1, keepdim=True)).clamp_min(1e-7).log()
+    return torch.cat([student_logits.gather(-1, ids), rest], -1), torch.cat([teacher_log_p, tail], -1)
+
+
 def sampled_cross_entropy(student_logits: Tensor, drawn: Tensor, temperature: float = 1.0) -> Tensor:
     """Over the teacher's draws: the forward KL plus a constant, and its gradient (Anshumann et al., 2025)."""
     return -_softened(student_logits, temperature).log_softmax(-1).gather(-1, drawn).mean(-1)

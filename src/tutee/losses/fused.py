@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import torch
@@ -14,6 +15,10 @@ from tutee.losses.soft_targets import Loss, hard_term, soft_term
 # Logits in one matrix product, and in one call of the divergence. On CPU the latter must fit the processor's cache.
 CHUNK_LOGITS, CPU_PIECE_LOGITS = 1 << 25, 1 << 19
 ROW_STEP, UNKNOWN_LOGIT = 32, -1e4
+
+
+COMPILED_ON = {"cuda"}
+"""Where a chunk's softmaxes, divergence and gradient become a few fused kernels."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +78,36 @@ def _rounded(states: Tensor) -> Tensor:
     return functional.pad(states, (0, 0, 0, -len(states) % ROW_STEP)) if len(states) > 2 * ROW_STEP else states
 
 
+def _finished(outputs: Outputs | None) -> Any:
+    return outputs and outputs[1].finish(outputs[0])
+
+
+def _mixed_values(term: "MixedTerm", student: Outputs, teacher: Outputs | None) -> Tensor:
+    return term.values(_finished(student), _finished(teacher))
+
+
+@cache
+def _compiled() -> Callable[..., Tensor]:
+    return torch.compile(_mixed_values, dynamic=True)
+
+
+def _piece(term: Term, student: Outputs, teacher: Outputs | None, tokens: slice) -> tuple[Tensor, Any]:
+    """The values of some projected tokens, and their gradient if one is wanted."""
+
+    def with_gradient(value: Tensor) -> tuple[Tensor, Any]:
+        return value.detach(), torch.autograd.grad(value.sum(), student[0])[0] if student[0].requires_grad else None
+
+    kind = student[0].device.type
+    if kind in COMPILED_ON and isinstance(term, MixedTerm) and isinstance(term.loss, str) and student[0].requires_grad:
+        from torch._dynamo.exc import TorchDynamoException
+
+        try:
+            return with_gradient(_compiled()(term.of(tokens), student, teacher))
+        except TorchDynamoException:  # there is no compiler here
+            COMPILED_ON.discard(kind)
+    return with_gradient(term(_finished(student), _finished(teacher), tokens))
+
+
 def _chunks(student: Outputs, teacher: Outputs | None) -> Iterator[tuple[slice, Tensor, Callable[..., Any]]]:
     """Each chunk's tokens, its projected states, and a function that applies a term to it piece by piece."""
     states, head = student
@@ -90,10 +125,11 @@ def _chunks(student: Outputs, teacher: Outputs | None) -> Iterator[tuple[slice, 
                 with torch.set_grad_enabled(gradient is not None), torch.autocast(own.device.type, enabled=False):
                     leaf = own[piece].detach().requires_grad_(gradient is not None)
                     tokens = slice(at.start + piece.start, at.start + piece.stop)
-                    value = term(head.finish(leaf), other and other.finish(theirs[piece]), tokens)
+                    sides = (leaf, head), (theirs[piece], other) if other else None
+                    value, slope = _piece(term, *sides, tokens)
                     if gradient is not None:
-                        gradient[piece] = torch.autograd.grad(value.sum(), leaf)[0]
-                values.append(value.detach())
+                        gradient[piece] = slope
+                values.append(value)
             return torch.cat(values)
 
         yield chunk, own, apply
@@ -187,23 +223,35 @@ def fused_loss(
     )
     assert states is not None
     targets = None if labels is None else labels.flatten()[kept]
-    term = mixed_term(targets, draws, temperature, share, loss)
+    term = MixedTerm(targets, draws, temperature, share, loss)
     teacher = (theirs, teacher_head) if theirs is not None and teacher_head and share else None
     total = sum_over_tokens(term, (states, student_head), teacher)
     return total if reduction == "sum" else total / max(1, len(states))
 
 
-def mixed_term(labels: Tensor | None, draws: Tensor | None, temperature: float, share: float, loss: Loss) -> Term:
+@dataclass(frozen=True)
+class MixedTerm:
     """The hard term and the teacher's, which has the given `share`."""
 
-    def term(logits: Tensor, teacher_logits: Any, tokens: slice) -> Tensor:
-        parts = []
-        if labels is not None and share < 1:
-            parts.append((1 - share) * hard_term(logits, labels[tokens]))
-        if share and draws is not None:
-            parts.append(share * temperature**2 * sampled_cross_entropy(logits, draws[tokens], temperature))
+    labels: Tensor | None
+    draws: Tensor | None
+    temperature: float
+    share: float
+    loss: Loss
+
+    def of(self, tokens: slice) -> "MixedTerm":
+        labels, draws = (own if own is None else own[tokens] for own in (self.labels, self.draws))
+        return replace(self, labels=labels, draws=draws)
+
+    def values(self, logits: Tensor, teacher_logits: Any) -> Tensor:
+        parts, share, temperature = [], self.share, self.temperature
+        if self.labels is not None and share < 1:
+            parts.append((1 - share) * hard_term(logits, self.labels))
+        if share and self.draws is not None:
+            parts.append(share * temperature**2 * sampled_cross_entropy(logits, self.draws, temperature))
         elif share:
-            parts.append(share * soft_term(logits, teacher_logits, temperature, loss))
+            parts.append(share * soft_term(logits, teacher_logits, temperature, self.loss))
         return sum(parts[1:], parts[0])
 
-    return term
+    def __call__(self, logits: Tensor, teacher_logits: Any, tokens: slice) -> Tensor:
+        return self.of(tokens).values(logits, teacher_logits)

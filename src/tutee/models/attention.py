@@ -19,7 +19,7 @@ from torch.nn import functional
 
 from tutee.data.batching import group_by_length
 from tutee.data.examples import Example, common_start
-from tutee.models.hardware import forwarding
+from tutee.models.hardware import forwarding, sent
 
 NAME = "tutee_rows"
 # (tokens, padding) in one call of attention: on CPU its scores should stay in the processor's cache.
@@ -61,7 +61,7 @@ class Line:
                 ids[at], positions[at], slots[at], gather[slot + within] = rows[row], within, slot + within, at
                 slot += width
         self.ids, self.positions, self._slots, self._gather, *self.lengths = (
-            torch.from_numpy(part).to(device) for part in (ids, positions, slots, gather, *(lengths[g] for g in groups))
+            sent(part, device) for part in (ids, positions, slots, gather, *(lengths[g] for g in groups))
         )
 
     @property

@@ -12,6 +12,7 @@ from tutee.errors import TuteeError, listed
 from tutee.models.decoders import decoder
 from tutee.models.dialect import Dialect
 from tutee.models.generation import batch_limits, inferring
+from tutee.models.hardware import within_memory
 from tutee.models.language import LanguageModel
 
 NEGLIGIBLE = 1e-4
@@ -51,10 +52,12 @@ class Chooser:
         max_rows, max_tokens = batch_limits(self.model)
         sizes = np.array([len(prompt) + self.depth for prompt in prompts])
         max_tokens = max(1, min(max_tokens // self.breadth, 2 * self.model.pass_tokens))
-        for group in group_by_length(sizes, max_tokens, max_rows, max_tokens // 16 or 1):
+
+        def walk(group: np.ndarray) -> np.ndarray:
             with inferring(self.model):
-                found = self._walk([prompts[row] for row in group])
-            yield group, found
+                return self._walk([prompts[row] for row in group])
+
+        return within_memory(group_by_length(sizes, max_tokens, max_rows, max_tokens // 16 or 1), walk)
 
     def _walk(self, prompts: Sequence[np.ndarray]) -> np.ndarray:
         model, found = self.model, np.zeros((len(prompts), self.count))

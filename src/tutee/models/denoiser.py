@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from tutee.losses import Level, ddim_step, denoised
-from tutee.models.hardware import Arithmetic
+from tutee.models.hardware import Arithmetic, sent
 from tutee.models.schedules import Grid
 
 
@@ -31,7 +31,7 @@ class Denoiser:
     guidance: float | None = None
 
     def output(self, z: Tensor, times: Tensor, condition: Condition) -> Tensor:
-        times = times.to(z.device)
+        times = sent(times, z.device)
         output = self.call(self.network, z, times, condition.given).to(z)
         if self.guidance is None:
             return output

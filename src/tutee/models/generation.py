@@ -7,7 +7,8 @@ play no part. A row's draws follow from its seed, not from the rows beside it.
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import NamedTuple
+from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,7 +20,7 @@ from tutee.losses import Head, draw_tokens
 from tutee.models import hub
 from tutee.models.decoders import decoder
 from tutee.models.dialect import Dialect
-from tutee.models.hardware import cast_for_now, free_memory
+from tutee.models.hardware import cast_for_now, free_memory, within_memory
 from tutee.models.language import LanguageModel
 from tutee.options import SEQ2SEQ
 
@@ -79,6 +80,12 @@ def room_for(dialect: Dialect, prompt: np.ndarray, max_new_tokens: int) -> tuple
 
 
 def generate(
+    model: LanguageModel, dialect: Dialect, prompts: Sequence[np.ndarray], decoding: Decoding, **settings: Any
+) -> Iterator[Generated]:
+    return chain.from_iterable(generate_batches(model, dialect, prompts, decoding, **settings))
+
+
+def generate_batches(
     model: LanguageModel,
     dialect: Dialect,
     prompts: Sequence[np.ndarray],
@@ -87,7 +94,7 @@ def generate(
     seeds: Sequence[Sequence[int]] = (),
     keep_states: bool = False,
     guide: Guide | None = None,
-) -> Iterator[Generated]:
+) -> Iterator[list[Generated]]:
     """Answers, batch by batch as they finish. `seeds` has one for each prompt, where tokens are drawn."""
     if not len(prompts):
         return
@@ -99,18 +106,18 @@ def generate(
     )
     if decoding.beams > 1:  # a search has one limit for all its rows
         groups = [group[np.take(most, group) == limit] for group in groups for limit in set(np.take(most, group))]
-    for group in groups:
+
+    def write(group: np.ndarray) -> list[Generated]:
         own, limits = [prompts[row] for row in group], np.array(most)[group]
         with inferring(model), inferring(guide.model) if guide else nullcontext():
             if decoding.beams > 1:
-                found = _search(model, dialect, own, decoding, limits)
-            else:
-                draws = [
-                    np.random.default_rng(seeds[row]).random(limits.max()) for row in group if decoding.temperature
-                ]
-                part = guide and guide._replace(prompts=[guide.prompts[row] for row in group])
-                found = _draw(model, dialect, own, decoding, limits, np.array(draws), keep_states, part)
-        yield from (answer._replace(row=int(group[answer.row])) for answer in found)
+                return _search(model, dialect, own, decoding, limits)
+            draws = [np.random.default_rng(seeds[row]).random(limits.max()) for row in group if decoding.temperature]
+            part = guide and guide._replace(prompts=[guide.prompts[row] for row in group])
+            return _draw(model, dialect, own, decoding, limits, np.array(draws), keep_states, part)
+
+    for group, found in within_memory(groups, write):
+        yield [answer._replace(row=int(group[answer.row])) for answer in found]
 
 
 def batch_limits(model: LanguageModel) -> tuple[int, int]:

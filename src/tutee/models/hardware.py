@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
 import psutil
 import torch
 from torch import Tensor, nn
@@ -21,6 +22,8 @@ from tutee.errors import TuteeError, cause
 SMALL_MODEL = 1_000_000
 TRIM_THRESHOLD, MMAP_THRESHOLD, MMAP_MAX = -1, -3, -4
 """glibc's numbers for these settings."""
+
+Value = TypeVar("Value")
 
 
 def choose_device(name: str) -> torch.device:
@@ -36,12 +39,52 @@ def has_native_bf16(device: torch.device) -> bool:
     """Emulated bf16 works everywhere, and is many times slower than fp32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
+    if device.type == "mps":
+        return torch.backends.mps.is_macos_or_newer(14, 0)
     return device.type == "cpu" and torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
 
 
 def has_idle_cores(device: torch.device) -> bool:
     """Whether work in another thread is free. Beside a model on the CPU it made steps two thirds slower."""
     return device.type != "cpu"
+
+
+def sent(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
+    """From pinned memory, the copy to a GPU waits in its queue and the host goes on."""
+    tensor = torch.from_numpy(values) if isinstance(values, np.ndarray) else values
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """MPS and the CPU raise no kind of their own."""
+    words = ("out of memory", "can't allocate memory")
+    return isinstance(error, torch.OutOfMemoryError) or (
+        isinstance(error, RuntimeError) and any(own in str(error) for own in words)
+    )
+
+
+def within_memory(
+    groups: Iterable[np.ndarray], run: Callable[[np.ndarray], Value]
+) -> Iterator[tuple[np.ndarray, Value]]:
+    """Each group of rows with its result. One that the device has no room for is halved."""
+    for group in groups:
+        try:
+            result = [run(group)]
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            result = []
+        if result:
+            yield group, result[0]
+        elif len(group) > 1:
+            release_memory()
+            yield from within_memory(np.array_split(group, 2), run)
+        else:
+            raise TuteeError(
+                "The device has run out of memory on one row. Lower --max-length, or take a smaller model."
+            )
 
 
 def synchronise(device: torch.device) -> None:
@@ -64,12 +107,19 @@ class Arithmetic:
             precision = "bf16" if has_native_bf16(device) and not small else "fp32"
         return cls(device, precision, small)
 
+    @classmethod
+    def for_training(cls, device: torch.device, precision: str, parameters: int) -> "Arithmetic":
+        """A GPU without bf16 trains in fp16. Only training can scale its numbers, so a teacher never runs in that."""
+        chosen = cls.choose(device, precision, parameters)
+        older = precision == "auto" and chosen.precision == "fp32" and device.type != "cpu" and not chosen.small
+        return cls(device, "fp16") if older else chosen
+
     def active(self) -> AbstractContextManager[Any]:
         """The context for a forward pass."""
         if self.device.type == "cpu" and not self.small:
             _keep_freed_memory()
-        if self.precision == "bf16":
-            return torch.autocast(self.device.type, torch.bfloat16)
+        if self.precision != "fp32":
+            return torch.autocast(self.device.type, torch.bfloat16 if self.precision == "bf16" else torch.float16)
         if self.device.type == "cpu" and not self.small and _has_onednn():
             return _LinearThroughOneDnn()
         return nullcontext()
@@ -78,7 +128,7 @@ class Arithmetic:
 def cast(parameters: Iterable[Tensor], dtype: torch.dtype) -> None:
     """Buffers stay as they are: a rotary embedding's frequencies do not survive bf16."""
     for parameter in parameters:
-        if parameter.is_floating_point():
+        if parameter.is_floating_point() and parameter.dtype != dtype:
             parameter.data = parameter.data.to(dtype)
 
 
@@ -94,7 +144,7 @@ def in_bf16(model: nn.Module) -> Any:
 @contextmanager
 def cast_for_now(parameters: Iterable[Tensor], dtype: torch.dtype) -> Iterator[None]:
     """For inference. The weights come back bit for bit."""
-    kept = {parameter: parameter.data for parameter in parameters}
+    kept = {parameter: parameter.data for parameter in parameters if parameter.dtype != dtype}
     cast(kept, dtype)
     try:
         yield

@@ -17,7 +17,7 @@ from tutee.errors import TuteeError
 from tutee.losses import Head
 from tutee.models import hub
 from tutee.models.attention import Attend, Layout, RowAttention
-from tutee.models.hardware import Arithmetic, cast, cast_on_use, forwarding
+from tutee.models.hardware import Arithmetic, cast, cast_on_use, forwarding, sent
 from tutee.models.heads import head_input, head_is_as_stated, stated_head
 from tutee.options import CAUSAL, MASKED, SEQ2SEQ
 
@@ -33,9 +33,9 @@ class Reading(NamedTuple):
     """What a cosine term compares: the same, or for a masked model the last layer's output at every token."""
 
 
-def _to_bf16(module: nn.Module, inputs: Any, output: Any) -> Any:
+def _lowered(dtype: torch.dtype, module: nn.Module, inputs: Any, output: Any) -> Any:
     parts = output if isinstance(output, tuple) else (output,)
-    low = tuple(part.bfloat16() if isinstance(part, Tensor) and part.is_floating_point() else part for part in parts)
+    low = tuple(part.to(dtype) if isinstance(part, Tensor) and part.is_floating_point() else part for part in parts)
     return low if isinstance(output, tuple) else low[0]
 
 
@@ -129,7 +129,9 @@ class LanguageModel(nn.Module):
         with self.rows.active(attend or layout.attend, layout) if layout else nullcontext(), ExitStack() as hooks:
             # Under autocast, each of the layers that read a norm or the rotary angles would cast and keep its own copy.
             for module in self._feeding if torch.is_autocast_enabled(self.device.type) else ():
-                hooks.enter_context(module.register_forward_hook(_to_bf16))
+                hooks.enter_context(
+                    module.register_forward_hook(partial(_lowered, torch.get_autocast_dtype(self.device.type)))
+                )
             yield
 
     @cached_property
@@ -139,7 +141,7 @@ class LanguageModel(nn.Module):
         ]
 
     def _take(self, values: Tensor, places: np.ndarray) -> Tensor:
-        return values.flatten(0, 1).index_select(0, torch.from_numpy(places).to(self.device))
+        return values.flatten(0, 1).index_select(0, sent(places, self.device))
 
     @cached_property
     def rows(self) -> RowAttention:
@@ -163,7 +165,7 @@ class LanguageModel(nn.Module):
         mask = np.arange(lengths.max())[:: -1 if left else 1] < lengths[:, None]
         ids = np.full(mask.shape, self.tokenizer.pad_token_id or 0)
         ids[mask] = tokens(*rows)
-        return torch.from_numpy(ids).to(self.device), torch.from_numpy(mask).long().to(self.device)
+        return sent(ids, self.device), sent(mask.astype(int), self.device)
 
     def _padded(self, examples: Sequence[Example]) -> tuple[dict[str, Any], list[np.ndarray]]:
         ids, mask = self.padded([example.ids for example in examples])

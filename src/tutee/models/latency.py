@@ -7,9 +7,12 @@ from typing import Any
 
 import torch
 
+from tutee import processes
+
 SECONDS, MIN_ROUNDS, MAX_ROUNDS = 0.5, 5, 100
 
 
+@processes.once
 def median_ms(
     calls: Sequence[Callable[[], Any]], min_rounds: int = MIN_ROUNDS, seconds: float = SECONDS
 ) -> list[float]:

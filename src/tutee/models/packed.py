@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 
@@ -25,6 +25,7 @@ class Packed(NamedTuple):
     owners: Tensor
     starts: Tensor
     lengths: np.ndarray
+    most_in_a_line: int
 
 
 @dataclass(frozen=True)
@@ -92,12 +93,13 @@ def packed_states(model: Any, batch: Packed, first_only: bool = False) -> Tensor
     *body, last = family.layers(model.base_model)
     for layer in (*body, last):
         query, key, value, dropout = family.attention(layer)
-        keys, values = heads(key(x)), heads(value(x))
+        # The keys' bias moves all of a query's scores alike. Its gradient is rounding noise, which Adam would magnify.
+        keys, values = heads(functional.linear(x, key.weight) if type(key) is nn.Linear else key(x)), heads(value(x))
         if layer is last and first_only:
             # Each line asks only for its rows' first tokens. Spare places repeat the line's first.
             line = batch.starts // width
             place = batch.owners.flatten()[batch.starts]
-            asked = torch.arange(lines, device=x.device).mul(width)[:, None].repeat(1, int(place.max()) + 1)
+            asked = torch.arange(lines, device=x.device).mul(width)[:, None].repeat(1, batch.most_in_a_line)
             asked[line, place] = batch.starts
             mask = mask.view(-1, width)[asked][:, None]
             attended = _attend(heads(query(x[asked.flatten()])), keys, values, mask, dropout)[line, place]

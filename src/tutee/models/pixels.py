@@ -9,6 +9,7 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from tutee.data.images import Box, Images, Picture, has_room, in_threads
+from tutee.models.hardware import sent
 
 Prepare = Callable[[Image.Image], Tensor]
 """What a model's users do to one image: (channels, height, width)."""
@@ -53,8 +54,8 @@ class Look:
     def _normalised(self, images: list[Image.Image], device: torch.device) -> Tensor:
         values = torch.frombuffer(bytearray().join([image.tobytes() for image in images]), dtype=torch.uint8)
         # Channels stay last in memory, where convolutions are fastest.
-        values = values.view(len(images), self.size[1], self.size[0], -1).to(device).permute(0, 3, 1, 2)
-        return values.float().mul_(self.scale.to(device)).add_(self.offset.to(device))
+        values = sent(values.view(len(images), self.size[1], self.size[0], -1), device).permute(0, 3, 1, 2)
+        return values.float().mul_(sent(self.scale, device)).add_(sent(self.offset, device))
 
     def batch(self, images: Images, device: torch.device, kept: dict[Picture, Tensor]) -> Tensor:
         """An image as it is goes through `prepare`, as in service, and is `kept`. A view is only resized."""
@@ -76,5 +77,5 @@ class Look:
         if len(resized) == len(parts):
             return self._normalised(resized, device)
         done = iter(self._normalised(resized, device) if resized else ())
-        stacked = torch.stack([part.to(device) if isinstance(part, Tensor) else next(done) for part in parts])
+        stacked = torch.stack([sent(part, device) if isinstance(part, Tensor) else next(done) for part in parts])
         return stacked.contiguous(memory_format=torch.channels_last)

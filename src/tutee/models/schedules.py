@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tutee.errors import TuteeError
 from tutee.losses import Level
+from tutee.models.hardware import sent
 
 KNOWN_BETAS = ("linear", "scaled_linear", "squaredcos_cap_v2")
 
@@ -25,7 +26,9 @@ class Grid:
 
     def level(self, places: Tensor, like: Tensor) -> Level:
         shape = (-1, *[1] * (like.ndim - 1))
-        return Level(*(values[places].view(shape).to(like) for values in (self.alphas, self.sigmas)))
+        return Level(
+            *(sent(values[places].view(shape).to(like.dtype), like.device) for values in (self.alphas, self.sigmas))
+        )
 
 
 class Schedule:

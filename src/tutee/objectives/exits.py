@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tutee.models.hardware import forwarding
+from tutee.models.hardware import forwarding, sent
 from tutee.objectives.soft_targets import Batch, SoftTargets
 
 
@@ -49,7 +49,7 @@ class Exits(nn.Module):
 class DeepToShallow(SoftTargets):
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         targets, outputs = self.targets, self.student(batch.inputs).float()
-        labels = targets.labels[batch.answers].to(outputs.device)
+        labels = sent(targets.labels[batch.answers], outputs.device)
         with torch.autocast(outputs.device.type, enabled=False):
             *early, last = outputs
             # The last exit has no teacher, so its labels count in full.
@@ -58,4 +58,6 @@ class DeepToShallow(SoftTargets):
                 "hard": hard,
                 "soft": torch.stack([targets.soft(own, last.detach(), labels) for own in early]).sum(0),
             }
-            return {name: terms[name] @ batch.weights[name].to(outputs) / len(outputs) for name in self.weights}
+            return {
+                name: terms[name] @ sent(batch.weights[name], outputs.device) / len(outputs) for name in self.weights
+            }

@@ -179,8 +179,11 @@ class WithFeatures(Objective):
             if len(ratios := ratios[ratios.isfinite() & (ratios > 0)]):
                 self.balance[kind] = min(float(self.balance[kind]), float(ratios.median()))
 
+    def after_step(self, step: int) -> None:
+        self.inner.after_step(step)
+
     def prepare(self, step: int) -> Step:
-        own = self.inner.prepare(step)
+        own = self.inner.limit(self.max_rows).prepare(step)
         due = step % BALANCE_EVERY == 0 or (step < BALANCE_EVERY and step.bit_count() == 1)
         batches = ((batch, self.tutor.reading(batch), due and not n) for n, batch in enumerate(own.batches))
         counts = own.counts | dict.fromkeys(self.kinds, own.rows)

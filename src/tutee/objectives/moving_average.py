@@ -11,9 +11,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from tutee import processes
 from tutee.data.batching import Sampler
 from tutee.engine.objective import Objective, Step
 from tutee.losses import byol_loss, dino_loss, hard_term
+from tutee.models.hardware import sent
 
 HEAD_WIDTH, BOTTLENECK, PROTOTYPES, CENTRE_MOMENTUM = 512, 128, 1024, 0.9
 SHARPENING, RAMP_SHARE = 0.5, 0.3
@@ -32,6 +34,7 @@ class MovingAverage(Objective):
     """`average` is the model that is kept. Its weights move here, so unlike other teachers it is checkpointed."""
 
     strong = (True, True)
+    seen: list[Tensor]
 
     def __init__(
         self, average: nn.Module, views: Views, sampler: Sampler, momentum: float, steps: int, seed: int
@@ -78,7 +81,14 @@ class MovingAverage(Objective):
             )
             return Batch((one, other), rows[slots], step)
 
-        return Step(map(batch, self.passes(len(rows))), self.counts(rows), len(rows))
+        self.seen, own = [], rows[processes.share(len(rows))]
+        return Step(map(batch, self.passes(len(rows))), self.counts(own), len(own))
+
+    def follow(self, mean: Tensor) -> None:
+        """Move a running mean towards that of the rows which the step has `seen`, in all processes."""
+        total = sum((rows.sum(0) for rows in self.seen), torch.zeros_like(mean))
+        processes.add_up([total])
+        mean.lerp_(total / processes.summed([sum(map(len, self.seen))])[0], 1 - CENTRE_MOMENTUM)
 
 
 class MeanTeacher(MovingAverage):
@@ -93,7 +103,6 @@ class MeanTeacher(MovingAverage):
         self.labels, self.row_weights, self.shares = labels, row_weights, shares
         self.weights = {"hard": 1 - teacher_weight} | ({"soft": teacher_weight} if teacher_weight else {})
         self.register_buffer("said", shares.clone())
-        self._seen: list[Tensor] = []
         return self
 
     def counts(self, rows: np.ndarray) -> dict[str, float]:
@@ -103,10 +112,10 @@ class MeanTeacher(MovingAverage):
         with torch.no_grad():
             theirs = self.average(batch.views[0]).float().softmax(-1)
         logits = self.learner(batch.views[1]).float()
-        labels, weights = (own[batch.rows].to(logits.device) for own in (self.labels, self.row_weights))
+        labels, weights = (sent(own[batch.rows], logits.device) for own in (self.labels, self.row_weights))
         terms = {"hard": (hard_term(logits, labels) * weights).sum()}
         if "soft" in self.weights:
-            self._seen.append(theirs)
+            self.seen.append(theirs)
             targets = functional.normalize(
                 (theirs * self.shares / self.said.clamp_min(1e-6)) ** (1 / SHARPENING), 1, -1
             )
@@ -117,7 +126,7 @@ class MeanTeacher(MovingAverage):
     def after_step(self, step: int) -> None:
         super().after_step(step)
         if "soft" in self.weights:
-            self.said.lerp_(self.mean_over_step(self._seen), 1 - CENTRE_MOMENTUM)
+            self.follow(self.said)
 
 
 def _mlp(inputs: int, device: torch.device) -> nn.Module:
@@ -147,18 +156,18 @@ class Dino(MovingAverage):
 
     def __init__(self, *settings: Any) -> None:
         super().__init__(*settings)
-        self.weights, self._seen = {"views": 0.5}, list[Tensor]()
+        self.weights = {"views": 0.5}
         self.register_buffer("centre", self._following[0].new_zeros(PROTOTYPES))
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         with torch.no_grad():
             theirs = torch.cat([self.average(view) for view in batch.views[::-1]])
-        self._seen.append(theirs)
+        self.seen.append(theirs)
         return {"views": dino_loss(torch.cat([self.learner(view) for view in batch.views]), theirs, self.centre).sum()}
 
     def after_step(self, step: int) -> None:
         super().after_step(step)
-        self.centre.lerp_(self.mean_over_step(self._seen), 1 - CENTRE_MOMENTUM)
+        self.follow(self.centre)
 
 
 class Byol(MovingAverage):

@@ -64,9 +64,13 @@ class OnPolicy(TokenTargets):
             soon = islice(count(step), min(rollouts.steps_at_once, rollouts.last_step - step))
             asked = [(at, row) for at in soon if rollouts.is_own(at) for row in rollouts.rows_at(rollouts.before(at))]
             steps, rows = zip(*asked, strict=True)
-            for at, drawn in zip(steps, rollouts.draw(rows, steps), strict=True):
-                self._ahead.setdefault(at, []).append(drawn)
-        return self.step_of([rollouts.pair(drawn) for drawn in self._ahead.pop(step)], self.own_mix)
+            with self.whole():
+                for at, drawn in zip(steps, rollouts.draw(rows, steps), strict=True):
+                    self._ahead.setdefault(at, []).append(drawn)
+        return self.step_of([rollouts.pair(drawn) for drawn in self._ahead[step]], self.own_mix)
+
+    def after_step(self, step: int) -> None:
+        self._ahead.pop(step, None)
 
     def token_loss(self, batch: Batch, student: Outputs, labels: Tensor) -> Tensor:
         chances = [pair.log_chances for pair in batch.pairs if pair.log_chances is not None]

@@ -7,10 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tutee import processes
 from tutee.data.batching import Stream
 from tutee.engine.objective import Objective, Step
 from tutee.losses import Level, ddim_step, progressive_loss, progressive_target
 from tutee.models.denoiser import Condition, Denoiser
+from tutee.models.hardware import sent
 from tutee.models.schedules import Grid
 
 
@@ -71,12 +73,12 @@ class Progressive(Objective):
                 x, condition = self.rows(rows[slots])
                 own = torch.from_numpy(places[slots])
                 level = grid.level(own, x)
-                z = level.alpha * x + level.sigma * noise(
-                    x.shape[1:], [(*self.stream.seed, 2, step, n) for n in slots]
-                ).to(x)
+                z = level.alpha * x + level.sigma * sent(
+                    noise(x.shape[1:], [(*self.stream.seed, 2, step, n) for n in slots]), x.device
+                )
                 yield Batch(z, grid.times[own], level, condition, target(self.teacher, z, own, *self.grids, condition))
 
-        return Step(batches(), {"denoising": len(rows)}, len(rows))
+        return Step(batches(), {"denoising": (own := len(processes.share(len(rows))))}, own)
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         output = self.student.output(batch.z, batch.times, batch.condition)

@@ -9,10 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from tutee import processes
 from tutee.data.batching import Ragged, Sampler
 from tutee.engine.objective import Objective, Step
 from tutee.losses import hard_term, is_labelled, soft_term, yes_no_logits
 from tutee.losses.soft_targets import Loss
+from tutee.models.hardware import sent
 
 
 @dataclass(frozen=True)
@@ -44,12 +46,12 @@ class Targets:
 
     def terms(self, outputs: Tensor, rows: Tensor) -> dict[str, Tensor]:
         """Each term that has weight, for each answer."""
-        outputs, labels = outputs.float(), self.labels[rows % len(self.labels)].to(outputs.device)
+        outputs, labels = outputs.float(), sent(self.labels[rows % len(self.labels)], outputs.device)
         terms = {}
         if self.teacher_weight < 1:
             terms["hard"] = self.hard(outputs, labels)
         if self.teacher_weight > 0:
-            terms["soft"] = self.soft(outputs, self.teacher_logits[rows].to(outputs.device), labels)
+            terms["soft"] = self.soft(outputs, sent(self.teacher_logits[rows], outputs.device), labels)
         return terms
 
     def mean_loss(self, logits: np.ndarray, rows: np.ndarray) -> float:
@@ -91,7 +93,7 @@ class SoftTargets(Objective):
     def __init__(
         self,
         student: nn.Module,
-        batches: Callable[[np.ndarray], Iterator[tuple[np.ndarray, Any]]],
+        batches: Callable[[np.ndarray, int | None], Iterator[tuple[np.ndarray, Any]]],
         sampler: Sampler,
         targets: Targets,
         views: int = 1,
@@ -112,8 +114,9 @@ class SoftTargets(Objective):
             view = self.sampler.visits(step) + rows % self.views
             # Labels hold for any view, so without a teacher none need repeat.
             rows = rows + pool * (view % self.views if self.targets.teacher_weight else view)
-        batches = []
-        for at, inputs in self.batches(rows):
+        batches, share = [], processes.share(len(rows))
+        for positions, inputs in self.batches(rows[share], self.max_rows) if len(share) else ():
+            at = share[positions]
             answers, places = rows[at], at
             if self.words:
                 answers, places = self.words.items(rows[at]), at.repeat(self.words.sizes[rows[at]])
@@ -121,10 +124,12 @@ class SoftTargets(Objective):
             tensors = {name: torch.from_numpy(own) for name, own in weights.items()}
             batches.append(Batch(inputs, rows[at], torch.from_numpy(answers), tensors))
         counts = {name: sum(float(batch.weights[name].sum()) for batch in batches) for name in self.weights}
-        return Step(batches, counts, len(rows))
+        return Step(batches, counts, len(share))
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         logits = self.student(batch.inputs)
         with torch.autocast(logits.device.type, enabled=False):
             terms = self.targets.terms(logits, batch.answers)
-            return {name: values @ batch.weights[name].to(values) for name, values in terms.items()}
+            return {
+                name: values @ sent(batch.weights[name], values.device).to(values) for name, values in terms.items()
+            }

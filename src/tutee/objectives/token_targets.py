@@ -8,13 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tutee import processes
 from tutee.data.examples import Pair
 from tutee.engine.objective import Objective, Step
-from tutee.losses import hard_term, span_divergence
-from tutee.losses.fused import Outputs, Term, map_logits, mixed_term, sum_over_tokens
+from tutee.losses import hard_term, soft_term, span_divergence, top_k_buckets
+from tutee.losses.fused import MixedTerm, Outputs, Term, map_logits, sum_over_tokens
 from tutee.losses.soft_targets import Loss
+from tutee.models.hardware import sent
 from tutee.models.language import LanguageModel
-from tutee.teachers.language import DRAWS, LIKELIHOODS, Form, LanguageTeacher, Targets
+from tutee.teachers.targets import DRAWS, LIKELIEST, LIKELIHOODS, Form, Targets, TokenTeacher
 
 
 @dataclass(frozen=True)
@@ -40,14 +42,14 @@ class Batch(NamedTuple):
 
 
 def joined(parts: Sequence[np.ndarray], device: torch.device) -> Tensor:
-    return torch.from_numpy(np.concatenate(parts)).to(device)
+    return sent(np.concatenate(parts), device)
 
 
 class TokenTargets(Objective):
     def __init__(
         self,
         student: LanguageModel,
-        teacher: LanguageTeacher,
+        teacher: TokenTeacher,
         mix: Mix,
         pairs_at: Callable[[int], Sequence[Pair]],
         max_rows: int | None,
@@ -61,12 +63,13 @@ class TokenTargets(Objective):
         return self.step_of(self.pairs_at(step), self.mix)
 
     def step_of(self, pairs: Sequence[Pair], mix: Mix) -> Step:
+        pairs = [pairs[place] for place in processes.share(len(pairs))]
         examples = [pair.student for pair in pairs]
         counts = {"tokens": float(sum(len(example.places) for example in examples))}
         counts["cosine"] = float(sum(map(self.student.count_features, examples)))
 
         def batches() -> Iterator[Batch]:
-            for group in self.student.passes(examples, self.max_rows):
+            for group in self.student.passes(examples, self.max_rows) if examples else ():
                 part, taught = [pairs[index] for index in group], mix.teacher_weight or mix.cosine_weight
                 targets = self.teacher.targets([p.teacher for p in part], mix.form, mix.cached) if taught else None
                 yield Batch(part, targets, mix)
@@ -87,24 +90,39 @@ class TokenTargets(Objective):
         _, targets, mix = batch
         if targets and mix.form.name == LIKELIHOODS:
             return _by_spans(batch, student, labels, targets.values[:, 0])
+        if targets and mix.form.name == LIKELIEST:
+            return sum_over_tokens(_by_buckets(labels, targets.values, mix), student)
         draws = targets.values if targets and mix.form.name == DRAWS else None
         teacher = (targets.values, self.teacher.head) if targets and draws is None and mix.teacher_weight else None
         return sum_over_tokens(
-            mixed_term(labels, draws, mix.temperature, mix.teacher_weight, mix.loss), student, teacher
+            MixedTerm(labels, draws, mix.temperature, mix.teacher_weight, mix.loss), student, teacher
         )
 
     @torch.no_grad()
     def mean_loss(self, pairs: Sequence[Pair], mix: Mix) -> float:
         step, total = self.step_of(pairs, mix.exact), 0.0
+        counts = dict(zip(step.counts, processes.summed(step.counts.values()), strict=True))
         for batch in step.batches:
             with self.student.arithmetic.active():
-                total += sum(float(term) * self.weights[name] / step.counts[name] for name, term in self(batch).items())
-        return total
+                total += sum(
+                    float(term) * self.weights[name] / counts[name] for name, term in self.forward(batch).items()
+                )
+        return processes.summed([total])[0]
 
 
 def surprise(labels: Tensor, weights: Tensor | None = None) -> Term:
     def term(logits: Tensor, _: Any, at: slice) -> Tensor:
         return hard_term(logits, labels[at]) * (1 if weights is None else weights[at])
+
+    return term
+
+
+def _by_buckets(labels: Tensor, likeliest: Tensor, mix: Mix) -> Term:
+    ids, log_p = likeliest.chunk(2, 1)
+
+    def term(logits: Tensor, _: Any, at: slice) -> Tensor:
+        soft = soft_term(*top_k_buckets(logits, ids[at].long(), log_p[at]), 1.0, mix.loss)
+        return torch.lerp(hard_term(logits, labels[at]), soft, mix.teacher_weight)
 
     return term
 

@@ -57,7 +57,7 @@ class DeviceOptions(CacheOptions):
 class ApiOptions(Options):
     base_url: str | None = option(
         None,
-        "The server of an openai: or anthropic: model, such as http://localhost:8080/v1. "
+        "The server of an openai:, anthropic: or vllm: model, such as http://localhost:8080/v1. "
         "Default: OPENAI_BASE_URL or ANTHROPIC_BASE_URL, else the provider's own.",
         case.WITH_API,
     )

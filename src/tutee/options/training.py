@@ -25,7 +25,8 @@ from tutee.options.running import DecodingOptions, ScoringOptions
 class TrainOptions(DecodingOptions, ScoringOptions):
     teacher: Any = option(
         ...,
-        "A hub name, a folder, openai:MODEL, anthropic:MODEL or package.module:factory. Several are an ensemble. "
+        "A hub name, a folder, openai:MODEL, anthropic:MODEL, vllm:MODEL or package.module:factory. Several are an "
+        "ensemble. "
         "With ema or self the student teaches itself.",
     )
     data: Any = option(None, f"{ScoringOptions.model_fields['data'].description} A diffusion model can do without.")
@@ -193,8 +194,21 @@ class TrainOptions(DecodingOptions, ScoringOptions):
     weight_decay: Annotated[float, Field(ge=0)] = option(0.01, "Weight decay on matrices.")
     clip: Annotated[float, Field(ge=0)] = option(1.0, "The limit on the gradient's norm; 0 for none.")
     dropout: bool = option(False, "Train with the dropout in the student's config.", case.WITH_TRANSFORMERS)
-    precision: Literal["auto", "fp32", "bf16"] = option(
-        "auto", "The arithmetic of training. auto: bf16 where it is native and the student is large enough."
+    processes: Annotated[int, Field(ge=1, le=1024)] | None = option(
+        None,
+        "The processes that train, each on a GPU of its own or some cores. Default: 1, or those of torchrun.",
+        changes_result=False,
+    )
+    shard: Literal["student", "teacher", "both"] | None = option(
+        None,
+        "What is too large for one device, and is spread over the processes with FSDP2.",
+        case.WITH_LANGUAGE,
+        changes_result=False,
+    )
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = option(
+        "auto",
+        "The arithmetic of training. auto, unless the student is small: bf16 where it is native, and scaled fp16 on "
+        "an older GPU.",
     )
     seed: Annotated[int, Field(ge=0, lt=2**32)] = option(0, "Seeds new weights and the order of rows.")
     checkpoint_seconds: Annotated[float, Field(ge=0)] | None = option(

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_map_only
 
 from tutee.errors import TuteeError, cause
 from tutee.models.denoiser import Condition
+from tutee.models.hardware import is_out_of_memory, sent
 from tutee.models.schedules import Schedule
 
 
@@ -76,7 +77,7 @@ class PixelPipeline(Diffusion):
         self.network.to(memory_format=torch.channels_last)
 
     def condition(self, subjects: np.ndarray) -> Condition:
-        return Condition(torch.from_numpy(subjects).to(self.device) if self.classes else None)
+        return Condition(sent(subjects, self.device) if self.classes else None)
 
     def call(self, network: nn.Module, z: Tensor, times: Tensor, given: Any) -> Tensor:
         return network(z, times, class_labels=given).sample
@@ -102,7 +103,7 @@ class PlainDenoiser(Diffusion):
     conditions: Any = None
 
     def condition(self, subjects: np.ndarray) -> Condition:
-        return Condition(tree_map_only(Tensor, lambda own: own[subjects].to(self.device), self.conditions))
+        return Condition(tree_map_only(Tensor, lambda own: sent(own[subjects], self.device), self.conditions))
 
     def call(self, network: nn.Module, z: Tensor, times: Tensor, given: Any) -> Tensor:
         try:
@@ -112,7 +113,7 @@ class PlainDenoiser(Diffusion):
                 else network(z, times, *[given] * (given is not None))
             )
         except (TypeError, ValueError, LookupError, RuntimeError) as error:
-            if isinstance(error, torch.OutOfMemoryError):
+            if is_out_of_memory(error):
                 raise
             raise TuteeError(
                 f"{self.name} cannot be called with samples of the shape {tuple(z.shape)}, times and the data's "

@@ -12,6 +12,7 @@ from tutee.data.inputs import Inputs, Texts
 from tutee.errors import TuteeError
 from tutee.models import hub
 from tutee.models.fingerprint import fingerprint
+from tutee.models.hardware import sent
 from tutee.models.packed import Packed, packed_states
 from tutee.tasks.network import Embedder
 from tutee.tasks.text import PROBES, TextNetwork
@@ -63,7 +64,7 @@ class TextEmbedder(TextNetwork, Embedder):
         if not isinstance(batch, Packed):
             return self.run(batch)
         places = torch.arange(int(batch.lengths.max()), device=self.device)
-        mask = places < torch.from_numpy(batch.lengths).to(self.device)[:, None]
+        mask = places < sent(batch.lengths, self.device)[:, None]
         states = nn.functional.embedding((batch.starts[:, None] + places) * mask, packed_states(self.model, batch))
         return self._pooled(states, mask.long())
 

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map
 from tutee.data.images import has_room
 from tutee.errors import TuteeError, cause
 from tutee.models.denoiser import Condition, Denoiser
-from tutee.models.hardware import Arithmetic, forwarding, seeded
+from tutee.models.hardware import Arithmetic, forwarding, seeded, sent
 from tutee.tasks.diffusion import Diffusion
 
 
@@ -91,7 +91,7 @@ class LatentPipeline(Diffusion):
 
         def joined(parts: Any) -> Any:
             return parts[0] and tree_map(
-                lambda by_row, *own: torch.cat(own).to(self.device) if by_row else own[0], self._by_row, *parts
+                lambda by_row, *own: sent(torch.cat(own), self.device) if by_row else own[0], self._by_row, *parts
             )
 
         return Condition(*map(joined, zip(*(found[prompt] or () for prompt in subjects.tolist()), strict=True)))

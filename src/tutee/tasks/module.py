@@ -19,6 +19,7 @@ from tutee.data.inputs import Inputs
 from tutee.errors import TuteeError, cause
 from tutee.models import hub
 from tutee.models.fingerprint import fingerprint
+from tutee.models.hardware import is_out_of_memory
 from tutee.models.pixels import Look, scaled_to
 from tutee.models.predictor import as_logits
 from tutee.students.exits import fitted_to
@@ -100,6 +101,8 @@ class ModuleClassifier(Network):
             else:
                 output = self.model(*batch) if isinstance(batch, tuple) else self.model(batch)
         except (RuntimeError, TypeError, ValueError, LookupError) as error:
+            if is_out_of_memory(error):
+                raise
             given = f"{batch.dtype} of shape {tuple(batch.shape)}" if isinstance(batch, Tensor) else "these rows"
             raise TuteeError(f"{self.name} cannot read {given} ({cause(error)}).") from error
         if self.read_logits is not None:

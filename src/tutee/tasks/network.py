@@ -3,6 +3,7 @@
 import copy
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, Self
 
@@ -15,7 +16,7 @@ from tutee.data.inputs import Inputs
 from tutee.errors import NotFiniteError
 from tutee.losses import forward_kl, yes_no_logits
 from tutee.models import hub
-from tutee.models.hardware import Arithmetic
+from tutee.models.hardware import Arithmetic, within_memory
 from tutee.models.predictor import Chunk, Predictor, as_logits
 
 IMAGE_REUSE = 32
@@ -101,8 +102,10 @@ class Network(nn.Module, Predictor):
         weights = list(self.parameters())
         return sum(w.numel() for w in weights), sum(w.nbytes for w in weights)
 
-    def arithmetic(self, precision: str) -> Arithmetic:
-        return Arithmetic.choose(self.device, precision, self.size()[0] * (IMAGE_REUSE if self.reads_images else 1))
+    def arithmetic(self, precision: str, training: bool = False) -> Arithmetic:
+        return (Arithmetic.for_training if training else Arithmetic.choose)(
+            self.device, precision, self.size()[0] * (IMAGE_REUSE if self.reads_images else 1)
+        )
 
     def gains_from_bf16(self) -> bool:
         return self.arithmetic("auto").precision == "bf16"
@@ -113,10 +116,14 @@ class Network(nn.Module, Predictor):
     def encoded_chunks(self, encoded: Encoded, rows: np.ndarray, precision: str = "fp32") -> Iterator[Chunk]:
         arithmetic = self.arithmetic(precision)
         self.eval()
-        for positions, batch in encoded.batches(rows, None, training=False):
+
+        def run(positions: np.ndarray, whole: np.ndarray, batch: Any) -> Tensor:
             with torch.no_grad(), arithmetic.active():
-                scores = self(batch)
-            yield positions, self.checked(scores, len(positions))
+                return self(batch if positions is whole else encoded.take(rows[positions]))
+
+        for whole, batch in encoded.batches(rows, None, training=False):
+            for positions, scores in within_memory([whole], partial(run, whole=whole, batch=batch)):
+                yield positions, self.checked(scores, len(positions))
 
     def checked(self, scores: Tensor, rows: int) -> np.ndarray:
         return as_logits(scores, rows, self.output, self.multi_label, self.name)

@@ -13,7 +13,7 @@ from tutee.data.batching import ahead
 from tutee.data.images import Images, Picture
 from tutee.data.inputs import Inputs
 from tutee.errors import TuteeError
-from tutee.models.hardware import has_idle_cores
+from tutee.models.hardware import has_idle_cores, sent
 from tutee.models.pixels import Look
 
 VALUES_PER_PASS, PIXELS_PER_PASS = 1 << 19, 1 << 19
@@ -52,8 +52,8 @@ class Slices:
         def take(rows: np.ndarray) -> Any:
             index = torch.from_numpy(rows)
             if isinstance(tensors, Tensor):
-                return tensors.index_select(0, index).to(device)
-            return {name: tensor.index_select(0, index).to(device) for name, tensor in tensors.items()}
+                return sent(tensors.index_select(0, index), device)
+            return {name: sent(tensor.index_select(0, index), device) for name, tensor in tensors.items()}
 
         values = sum(tensor[0].numel() for tensor in ([tensors] if isinstance(tensors, Tensor) else tensors.values()))
         # A whole number is likely to be a token, which a model widens to a vector.

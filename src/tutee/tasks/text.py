@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from tutee.data.inputs import Inputs, Texts
+from tutee.data.spool import Growing
 from tutee.errors import TuteeError
 from tutee.models import hub
 from tutee.models.fingerprint import fingerprint
@@ -60,22 +61,18 @@ class TextNetwork(Pretrained):
 
     def _tokens(self, inputs: Inputs, packed: bool) -> Encoded:
         assert isinstance(inputs, Texts)
-        ids, types = [], []
-        lengths: list[int] = []
-        for start in range(0, len(inputs), TOKENIZER_ROWS):
-            part = self._tokenize(
-                inputs.values[start : start + TOKENIZER_ROWS], self.max_length, return_attention_mask=False
-            )
+        ids, types, lengths = Growing(np.int32, inputs.folder), Growing(np.int8, inputs.folder), Growing(np.int64, None)
+        for texts in inputs.parts():
+            part = self._tokenize(texts, self.max_length, return_attention_mask=False)
             # Some tokenizers give an empty text no token, and a model needs one to answer.
             rows = [row or [self.tokenizer.pad_token_id] for row in part["input_ids"]]
-            ids.append(np.fromiter(chain.from_iterable(rows), np.int32))
-            lengths += map(len, rows)
-            if "token_type_ids" in part:
-                types.append(np.fromiter(chain.from_iterable(row or [0] for row in part["token_type_ids"]), np.int8))
+            ids.extend(chain.from_iterable(rows))
+            lengths.extend(map(len, rows))
+            types.extend(chain.from_iterable(row or [0] for row in part.get("token_type_ids", ())))
         return Tokens(
-            np.concatenate(ids),
-            np.concatenate(types) if types else None,
-            np.array(lengths),
+            ids.finished(),
+            kinds if len(kinds := types.finished()) else None,
+            lengths.finished(),
             packed,
             self.pad_id,
             getattr(self.model.config, "summary_type", None) == "last",
@@ -88,7 +85,7 @@ class TextNetwork(Pretrained):
     def truncated(self, inputs: Inputs) -> np.ndarray:
         assert isinstance(inputs, Texts)
         # No text has more tokens than bytes, so most rows need no tokenizing.
-        sizes = np.array([len("".join(row).encode()) for row in inputs.values.tolist()])
+        sizes = np.fromiter((len("".join(row).encode()) for row in inputs.each()), int)
         over = sizes + self.tokenizer.num_special_tokens_to_add(pair=True) + 2 > self.max_length
         candidates = np.flatnonzero(over)
         for start in range(0, len(candidates), TOKENIZER_ROWS):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tutee.data.batching import Ragged, group_by_length, pack, within
+from tutee.models.hardware import sent
 from tutee.models.packed import Packed
 
 # Tokens in a forward pass. On CPU the activations of 4,096 still fit its caches; a GPU wants to be kept busy.
@@ -59,9 +60,11 @@ class Tokens:
         grid[0, target], grid[2, target], grid[3, target] = self.ids[source], inner, places.repeat(lengths)
         if self.types is not None:
             grid[1, target] = self.types[source]
-        ids, types, positions, owners = torch.from_numpy(grid).to(self.device).view(4, lines, width)
+        ids, types, positions, owners = sent(grid, self.device).view(4, lines, width)
         if self.packed:
-            return Packed(ids, types, positions, owners, torch.from_numpy(starts).to(self.device), lengths), starts
+            return Packed(
+                ids, types, positions, owners, sent(starts, self.device), lengths, int(places.max()) + 1
+            ), starts
         batch = {"input_ids": ids, "attention_mask": (owners >= 0).long()}
         return batch if self.types is None else {**batch, "token_type_ids": types}, starts
 
@@ -97,4 +100,4 @@ class WordTokens:
         windows = self.sentence_windows.items(rows)
         batch, starts = self.windows.placed(windows)
         firsts = starts.repeat(self.window_words.sizes[windows]) + self.firsts[self.window_words.items(windows)]
-        return WordBatch(batch, torch.from_numpy(firsts).to(self.windows.device))
+        return WordBatch(batch, sent(firsts, self.windows.device))

@@ -10,7 +10,7 @@ from typing import Any
 
 from xxhash import xxh3_128_hexdigest
 
-from tutee import files, progress
+from tutee import files, processes, progress
 from tutee.data.dialogues import Turn
 from tutee.errors import TuteeError, counted, listed, shorten
 from tutee.teachers.chat import CUT_OFF, ENDED, FAILED, NOT_ASKED, Chat, Reply, Request
@@ -35,7 +35,7 @@ class ApiChat(Chat):
     def _attempts(self, request: Request) -> Iterator[tuple[str, Request]]:
         """With their keys. Caches hold answers under these, so what goes into them is fixed."""
         for attempt in range(ATTEMPTS):
-            turns, max_tokens, temperature, draw, choices = request
+            turns, max_tokens, temperature, draw, choices, *_ = request
             if attempt and choices:
                 reminder = "\n\nReply with one of the labels, spelt as above, and nothing else."
                 turns = [*turns[:-1], Turn("user", turns[-1].text + reminder)]
@@ -59,7 +59,14 @@ class ApiChat(Chat):
         return self._reply(request, lambda _: Reply(ending=NOT_ASKED))
 
     def ask(self, requests: Sequence[Request]) -> list[Reply]:
-        """They are sent in order, so a budget buys the first ones."""
+        """They are sent in order, so a budget buys the first ones. Of several processes, the first asks for all."""
+        replies = self._ask(requests)
+        if not processes.is_first():
+            self.journal = Journal(self.journal.folder)
+        return replies
+
+    @processes.once
+    def _ask(self, requests: Sequence[Request]) -> list[Reply]:
         began = time.perf_counter()
         keys = [next(self._attempts(request))[0] for request in requests]
         distinct = dict(zip(keys, requests, strict=True))

@@ -7,8 +7,8 @@ whole, under their own checksum. So runs share a folder without locks, and a dam
 import json
 import re
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from hashlib import file_digest
 from pathlib import Path
 from typing import Any, Self
@@ -18,7 +18,7 @@ import pyarrow as pa
 from pyarrow import compute
 from xxhash import xxh3_128, xxh3_128_hexdigest
 
-from tutee import files, progress
+from tutee import files, processes, progress
 
 FORMAT = 1
 INFO = "teacher.json"
@@ -81,7 +81,8 @@ class Shards:
                 return self._tables()
             if not whole:
                 progress.say(f"{path} is damaged, so the teacher answers its rows again.")
-                path.replace(path.with_suffix(".damaged"))
+                with suppress(FileNotFoundError):  # another run saw it first
+                    path.replace(path.with_suffix(".damaged"))
         return [self._shards[name] for name in sorted(self._shards)]
 
     def _map(self, path: Path) -> pa.Table:
@@ -141,6 +142,12 @@ class Cache(Shards):
         rows = pa.FixedSizeListArray.from_arrays(logits.ravel(), logits.shape[1])
         self._write(pa.table({"key": _key_array(keys), "logits": rows}))
 
+    def meet(self) -> None:
+        """Wait until every process has put its rows."""
+        for shards in processes.gathered(self._shards if self.folder is None else {}):
+            self._shards |= shards
+
+    @processes.once
     def compact(self) -> None:
         """Merge many small files into one, which is written before they are removed."""
         table = self._table()
@@ -157,26 +164,37 @@ class RaggedCache(Shards):
     def keeping(self, facts: dict[str, Any], has_room: Callable[[int], bool]) -> Self:
         self._facts, self._has_room, self.full = facts, has_room, False
         self._waiting: dict[bytes, bytes] = {}
+        self._learnt: set[str] = set()
+        self.first: RaggedCache | None = None
+        """A cache whose rows must be on disk before this one's."""
         self._waiting_bytes, self._written_at = 0, time.monotonic()
         self._index: dict[bytes, tuple[pa.ChunkedArray, int]] = {}
-        for table in self._tables():
-            self._learn(table)
+        return self.refreshed()
+
+    def refreshed(self) -> Self:
+        """With what other processes have written."""
+        self._tables()
+        for name in sorted(self._shards.keys() - self._learnt):
+            self._learn(name)
         return self
 
-    def _learn(self, table: pa.Table) -> None:
+    def _learn(self, name: str) -> None:
+        table = self._shards[name]
         values = table["values"]
         self._index.update((key, (values, row)) for row, key in enumerate(table["key"].to_pylist()))
+        self._learnt.add(name)
 
     def __contains__(self, key: bytes) -> bool:
-        return key in self._index
+        return key in self._index or key in self._waiting
 
     def get(self, key: bytes) -> bytes | None:
         place = self._index.get(key)
         return None if place is None else place[0][place[1]].as_py()
 
-    def put(self, key: bytes, values: bytes) -> None:
-        self._waiting[key] = values
-        self._waiting_bytes += len(values)
+    def put(self, rows: Mapping[bytes, bytes]) -> None:
+        """They are written together or not at all."""
+        self._waiting |= rows
+        self._waiting_bytes += sum(map(len, rows.values()))
         if self._waiting_bytes >= SHARD_BYTES or time.monotonic() - self._written_at >= SAVE_SECONDS:
             self._flush()
 
@@ -189,6 +207,8 @@ class RaggedCache(Shards):
             self._flush()
 
     def _flush(self) -> None:
+        if self.first is not None:
+            self.first._flush()
         rows, size = self._waiting, self._waiting_bytes
         self._waiting, self._waiting_bytes, self._written_at = {}, 0, time.monotonic()
         self.full = self.full or (bool(rows) and not self._has_room(size))
@@ -197,7 +217,8 @@ class RaggedCache(Shards):
             columns = {"key": pa.array(rows, pa.binary(16)), "values": pa.array(rows.values(), pa.large_binary())}
             try:
                 self.note(**self._facts)
-                self._learn(self._map(self.folder / f"{self._write(pa.table(columns))}.arrow"))
+                self._map(self.folder / f"{(name := self._write(pa.table(columns)))}.arrow")
+                self._learn(name)
             except OSError as error:
                 progress.say(f"{self.folder} cannot be written ({error.strerror}), so no more is cached.")
                 self.full = True

@@ -3,7 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tutee.data.dialogues import Turn
 
@@ -28,6 +28,8 @@ class Request(NamedTuple):
     """Tells apart requests that are alike and should each get an answer of their own."""
     choices: Sequence[str] = ()
     """The answer must be one of these."""
+    ids: Sequence[int] = ()
+    """In place of turns: tokens, for each of which the server is to give its likeliest."""
 
 
 class Reply(NamedTuple):
@@ -38,6 +40,8 @@ class Reply(NamedTuple):
     ms: float | None = None
     usage: Sequence[int] | None = None
     """The tokens read and written."""
+    scores: Any = None
+    """For each of a request's `ids`."""
 
     @property
     def flaw(self) -> str | None:

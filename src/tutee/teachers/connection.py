@@ -64,7 +64,7 @@ class Connection:
         self.server, self.protocol, self.sdk = server, server.endpoint.protocol, server.endpoint.sdk()
         self._charged, self._most, self._sent_at = False, (0, 0), 0.0
         key = server.endpoint.key()
-        if not key and server.url == self.protocol.home:
+        if not key and server.url == self.protocol.home and server.url.startswith("https"):
             raise TuteeError(f"{server.endpoint.key_name} is not set. Set it, or name your own server with --base-url.")
         hooks = {"request": [self._charge], "response": [self._inspect]}
         # A redirect would take the rows, and perhaps the key, to a host that nobody named.
@@ -130,7 +130,7 @@ class Connection:
         timeout = server.timeout or 60 + request.max_tokens / 2
         # The SDK's typed methods take longer to check a request than to send it.
         response = self.client.post(
-            self.protocol.path, cast_to=httpx2.Response, body=body, options={"timeout": timeout}
+            self.protocol.route(request), cast_to=httpx2.Response, body=body, options={"timeout": timeout}
         )
         ms = round(1000 * (time.perf_counter() - self._sent_at), 1)
         reply = self.protocol.reply(json.loads(response.content), request)

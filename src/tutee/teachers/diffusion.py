@@ -10,11 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tutee import files, progress
+from tutee import files, processes, progress
 from tutee.data.inputs import content_hash, hashed
 from tutee.errors import NotFiniteError
 from tutee.losses import as_prediction
 from tutee.models.denoiser import Condition, Denoiser
+from tutee.models.hardware import within_memory
 from tutee.models.schedules import Grid
 from tutee.teachers.cache import Cache
 
@@ -33,14 +34,17 @@ def passes(noise: Tensor, device: torch.device) -> list[np.ndarray]:
 
 def draw(model: Denoiser, grid: Grid, noise: Tensor, condition: Conditions) -> Tensor:
     device = model.arithmetic.device
-    samples = torch.cat(
-        [model.sample(noise[rows].to(device), grid, condition(rows)).cpu() for rows in passes(noise, device)]
-    )
+
+    def sample(rows: np.ndarray) -> Tensor:
+        return model.sample(noise[rows].to(device), grid, condition(rows)).cpu()
+
+    samples = torch.cat([own for _, own in within_memory(passes(noise, device), sample)])
     if not samples.isfinite().all():
         raise NotFiniteError("The diffusion model gives NaN or infinity.")
     return samples
 
 
+@processes.once
 def survives_rounding(model: Denoiser, grid: Grid, z: Tensor, condition: Condition) -> bool:
     """At the noisiest time, where an error in ε grows most."""
     first = torch.zeros(len(z), dtype=torch.long)
@@ -64,7 +68,7 @@ class SampleCache:
         """`subjects` stand for the rows' conditions."""
         began = time.perf_counter()
         keys = hashed(map(content_hash, zip(noise, subjects, strict=True)), repr(grid.sigmas.tolist()))
-        missing = np.flatnonzero(~self.cache.get(keys)[0])
+        missing = np.flatnonzero(~self.cache.get(keys)[0] & processes.owns(keys))
         with (
             progress.bar(f"{self.name} draws in {len(grid)} steps", len(missing)) as advance,
             files.writing(self.cache.folder),
@@ -73,6 +77,10 @@ class SampleCache:
                 drawn = draw(self.model, grid, noise[rows], lambda own, rows=rows: condition(rows[own]))  # type: ignore[misc]
                 self.cache.put(keys[rows], drawn.flatten(1).numpy())
                 advance(len(rows))
+            self.cache.meet()
             self.cache.compact()
-        self.computed, self.seconds = self.computed + len(missing), self.seconds + time.perf_counter() - began
+        self.computed, self.seconds = (
+            self.computed + round(processes.summed([len(missing)])[0]),
+            self.seconds + time.perf_counter() - began,
+        )
         return torch.from_numpy(self.cache.get(keys)[1]).view(noise.shape)

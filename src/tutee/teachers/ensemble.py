@@ -1,13 +1,13 @@
 """One teacher or several, each asked only for the rows that its cache lacks."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 from scipy import special
 
-from tutee import progress
+from tutee import files, processes, progress
 from tutee.data.inputs import Inputs
 from tutee.data.labels import class_order
 from tutee.errors import TuteeError
@@ -15,6 +15,8 @@ from tutee.models.predictor import Chunk, Predictor
 from tutee.teachers.cache import Cache
 
 SAMPLE_ROWS, SPOT_CHECK_ROWS = 48, 16
+BLOCK_ROWS = 1024
+"""A row's last digits depend on its neighbours. Blocks are stored whole, so after a kill the rest form as before."""
 SAVE_SECONDS, PAID_SAVE_SECONDS = 5.0, 0.1
 
 
@@ -34,6 +36,7 @@ class CachedTeacher:
         except OSError as error:
             raise TuteeError(f"The cache {root} cannot be written ({error.strerror}). See --cache-dir.") from None
 
+    @processes.once
     def _precision(self, root: Path, inputs: Inputs, keys: np.ndarray) -> str:
         """bf16 if it is faster here and no output on a sample moves far."""
         if not self.model.gains_from_bf16():
@@ -48,6 +51,7 @@ class CachedTeacher:
             halved.note(agrees_with_fp32=True)
         return "bf16"
 
+    @processes.once
     def _spot_check(self, inputs: Inputs, keys: np.ndarray) -> None:
         """A user's code can depend on things that no fingerprint sees, so some stored rows are asked again."""
         if self.model.sealed:
@@ -65,43 +69,69 @@ class CachedTeacher:
         wanted, owners = inputs.answer_keys(keys)
         missing = np.unique(owners[~self.cache.get(wanted)[0]])
         missing = missing[np.sort(np.unique(keys[missing], return_index=True)[1])]
-        if len(missing):
-            asked = inputs.take(missing)
-            self._compute(asked, asked.answer_keys(keys[missing])[0])
-            self.computed += len(missing)
+        # A paid teacher may count its calls, or be an API, so the first process asks it alone.
+        missing = (
+            missing[: len(missing) * (processes.rank() == 0)]
+            if self.model.paid
+            else missing[processes.owns(keys[missing])]
+        )
+        with files.writing(self.cache.folder):
+            if len(missing):
+                self._compute(inputs, keys, missing)
+            self.cache.meet()
+            self.cache.compact()
+        self.computed += round(processes.summed([len(missing)])[0])
+        if self.model.paid:
+            self.model.named_outputs = processes.agreed(self.model.named_outputs)
         found, logits = self.cache.get(wanted)
         if not found.all():
             raise TuteeError(f"The cache {self.cache.folder} was cleared while in use. Run the command again.")
         return logits
 
-    def _compute(self, inputs: Inputs, keys: np.ndarray) -> None:
+    def _chunks(
+        self, inputs: Inputs, keys: np.ndarray, rows: np.ndarray, advance: Callable[[int], None]
+    ) -> Iterator[Chunk]:
+        """Keys and logits. A paid teacher's come call by call."""
+        for block in [rows] if self.model.paid else np.split(rows, range(BLOCK_ROWS, len(rows), BLOCK_ROWS)):
+            asked, done = inputs.take(block), list[Chunk]()
+            own = asked.answer_keys(keys[block])[0]
+            for positions, logits in self.model.chunks(asked, self.precision):
+                done.append((own[positions], logits))
+                advance(len(positions))
+                if self.model.paid:
+                    yield done.pop()
+            if done:
+                yield np.concatenate([part for part, _ in done]), np.concatenate([part for _, part in done])
+
+    def _compute(self, inputs: Inputs, keys: np.ndarray, rows: np.ndarray) -> None:
+        counts = inputs.answer_counts()
         unsaved: list[Chunk] = []
         saved_at, width = time.monotonic(), self.cache.width()
 
         def save() -> None:
             if unsaved:
-                positions, logits = map(np.concatenate, zip(*unsaved, strict=True))
+                own, logits = map(np.concatenate, zip(*unsaved, strict=True))
                 if self.model.paid:
                     self.cache.note(named_outputs=self.model.named_outputs, call_ms=self.model.call_ms)
-                self.cache.put(keys[positions], logits)
+                self.cache.put(own, logits)
                 unsaved.clear()
 
         try:
-            with progress.bar(f"Asking {self.model.name}", len(keys)) as advance:
-                for positions, logits in self.model.chunks(inputs, self.precision):
+            with progress.bar(
+                f"Asking {self.model.name}", len(rows) if counts is None else int(counts[rows].sum())
+            ) as advance:
+                for own, logits in self._chunks(inputs, keys, rows, advance):
                     if (width := width or logits.shape[1]) != logits.shape[1]:
                         raise TuteeError(
                             f"{self.model.name} gave {width} classes before and gives {logits.shape[1]} now. "
                             "If it has changed, change its --teacher-id."
                         )
-                    unsaved.append((positions, logits))
-                    advance(len(positions))
+                    unsaved.append((own, logits))
                     if time.monotonic() - saved_at > (PAID_SAVE_SECONDS if self.model.paid else SAVE_SECONDS):
                         save()
                         saved_at = time.monotonic()
         finally:
             save()
-        self.cache.compact()
 
 
 class Ensemble:

@@ -40,7 +40,7 @@ class EstimatorTeacher(Predictor):
         if isinstance(inputs, Tensors):
             return np.asarray(inputs.native())
         if isinstance(inputs, Texts) and named:
-            return pd.DataFrame(inputs.values, columns=self.estimator.feature_names_in_)
+            return pd.DataFrame(inputs.values[:], columns=self.estimator.feature_names_in_)
         if isinstance(inputs, Table) and not named and hasattr(self.estimator, "n_features_in_"):
             return inputs.frame.to_numpy()
         return inputs.native()

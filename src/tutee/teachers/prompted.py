@@ -52,7 +52,7 @@ class ApiClassifier(Predictor):
 
     def requests(self, inputs: Inputs) -> list[Request]:
         assert isinstance(inputs, Texts)
-        prompts = map(self.question.about, inputs.values.tolist())
+        prompts = map(self.question.about, inputs.each())
         return [Request(said(prompt), self.max_tokens, choices=self.question.labels) for prompt in prompts]
 
     def flaws(self, inputs: Inputs) -> list[str | None]:
@@ -110,7 +110,7 @@ class LocalClassifier(Predictor):
     def truncated(self, inputs: Inputs) -> np.ndarray:
         assert isinstance(inputs, Texts)
         room = self.limit - len(self._prompt([""] * inputs.values.shape[1]))
-        rows = inputs.values.tolist()
+        rows = inputs.each()
         return np.array([len("".join(row).encode()) >= room and len(self._prompt(row)) > self.limit for row in rows])
 
     def chunks(self, inputs: Inputs, precision: str = "fp32") -> Iterator[Chunk]:

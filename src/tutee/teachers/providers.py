@@ -1,4 +1,4 @@
-"""The two protocols: what a request looks like, and how a response is read."""
+"""The protocols: what a request looks like, and how a response is read."""
 
 import importlib
 import os
@@ -22,6 +22,9 @@ class Protocol(ABC):
     path: str
     extras: tuple[tuple[str, str], ...]
     """The parts of a request that a server may not know, each with the words by which its complaint names it."""
+
+    def route(self, request: Request) -> str:
+        return self.path
 
     @abstractmethod
     def body(self, request: Request, dropped: set[str]) -> dict[str, Any]: ...
@@ -88,6 +91,25 @@ def _tokens(choice: Any) -> list[Token]:
         return []
 
 
+class Vllm(OpenAI):
+    home = "http://localhost:8000/v1"
+
+    def route(self, request: Request) -> str:
+        return "/completions" if request.ids else self.path
+
+    def body(self, request: Request, dropped: set[str]) -> dict[str, Any]:
+        if not request.ids:
+            return super().body(request, dropped)
+        return {"prompt": request.ids, "max_tokens": 1, "prompt_logprobs": TOP_LOGPROBS, "add_special_tokens": False}
+
+    def reply(self, content: Any, request: Request) -> Reply:
+        return (
+            Reply(scores=content["choices"][0].get("prompt_logprobs"))
+            if request.ids
+            else super().reply(content, request)
+        )
+
+
 class Anthropic(Protocol):
     sdk, client, home, path = "anthropic", "Anthropic", "https://api.anthropic.com", "/v1/messages"
     extras = (("output_config", "output.(config|format)|schema"),)
@@ -109,12 +131,12 @@ class Anthropic(Protocol):
         return Reply(text, ending, found, usage=_usage(content, "input_tokens", "output_tokens"))
 
 
-PROTOCOLS: dict[str, Protocol] = {"openai": OpenAI(), "anthropic": Anthropic()}
+PROTOCOLS: dict[str, Protocol] = {"openai": OpenAI(), "anthropic": Anthropic(), "vllm": Vllm()}
 
 
 @dataclass(frozen=True)
 class Endpoint:
-    """`openai:MODEL` or `anthropic:MODEL`."""
+    """`openai:MODEL`, `anthropic:MODEL` or `vllm:MODEL`."""
 
     provider: str
     model: str
@@ -162,4 +184,6 @@ class Endpoint:
             return importlib.import_module(self.protocol.sdk)
         except ImportError:
             name = self.protocol.sdk
-            raise TuteeError(f"{name}:{self.model} needs Tutee's `{name}` extra: pip install {name}.") from None
+            raise TuteeError(
+                f"{self.provider}:{self.model} needs Tutee's `{name}` extra: pip install {name}."
+            ) from None

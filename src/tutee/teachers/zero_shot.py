@@ -46,8 +46,8 @@ class ZeroShot(Predictor):
 
     def truncated(self, inputs: Inputs) -> np.ndarray:
         assert isinstance(inputs, Texts)
-        longest = np.full(len(inputs), max(self.hypotheses, key=len), object)
-        return self.model.truncated(Texts(np.column_stack([inputs.values, longest])))
+        longest = max(self.hypotheses, key=len)
+        return np.concatenate([self.model.truncated(Texts(np.insert(part, 1, longest, 1))) for part in inputs.parts()])
 
     def size(self) -> tuple[int | None, int | None]:
         return self.model.size()

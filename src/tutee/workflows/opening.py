@@ -218,8 +218,7 @@ def task_of(models: Sequence[Named], task: str | None, labels: Any = None) -> st
 
 
 def open_saved(folder: Path, config: dict[str, Any], factory: Any, **settings: Any) -> ModuleClassifier:
-    if config["tutee_format"] > FORMAT:
-        raise TuteeError(f"{folder} was written by a newer Tutee. Upgrade to open it.")
+    files.refuse_newer(config["tutee_format"], FORMAT, folder)
     if "mlp" not in config:
         return ModuleClassifier.restore(folder, config, specs.function(factory, "factory"), **settings)
     try:

@@ -1,6 +1,5 @@
 """From options to a `Lesson`: rows split, the student built, defaults filled in, the teacher asked."""
 
-import os
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,7 +11,7 @@ import numpy as np
 import torch
 
 from tutee import options as case
-from tutee import progress
+from tutee import processes, progress
 from tutee.data import mixtures
 from tutee.data.inputs import Inputs, Texts
 from tutee.data.labels import NO_LABEL, labelled
@@ -67,8 +66,6 @@ def check_loss(loss: Any, classes: int, multi_label: bool = False) -> None:
 
 
 def open_teachers(options: TrainOptions) -> list[Named]:
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        raise TuteeError("Tutee trains in one process. Run it without torchrun or accelerate launch.")
     with seeded(0):  # a factory's random weights must not depend on what ran before
         teachers = teachers_of(options.teacher, "teacher")
     if not teachers:
@@ -247,7 +244,7 @@ class Plan:
         )
         encoded = self.student.encode(inputs)
         passes = encoded.batches(split.train[: options.batch_size], options.micro_batch_size, training=True)
-        if options.loss == "dist" and len(list(passes)) > 1:
+        if options.loss == "dist" and (len(list(passes)) > 1 or processes.count() > 1):
             scene.note("Steps are split into several passes, and dist correlates classes within each pass.")
         return Lesson(
             options=self.options,

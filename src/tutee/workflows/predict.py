@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tutee import progress
+from tutee import files, progress
 from tutee.data.labels import class_order
 from tutee.errors import TuteeError, counted
 from tutee.metrics import confidences, predictions
@@ -28,7 +28,7 @@ from tutee.options import (
 from tutee.workflows import run_file
 from tutee.workflows.encoders import use as encoders
 from tutee.workflows.language import use as language
-from tutee.workflows.measure import class_names
+from tutee.workflows.measure import FORMAT, class_names
 from tutee.workflows.opening import Named, open_saved, read_json
 from tutee.workflows.scene import Scene, teachers_of
 
@@ -92,7 +92,9 @@ def load(folder: str | os.PathLike[str], factory: Any = None) -> Any:
 def its_run(given: Any, model: Named) -> tuple[dict[str, Any], dict[str, Any]]:
     """The report and the options of the run that made a model; empty if Tutee did not."""
     if isinstance(model.found, str) and Path(model.found, "run.yaml").is_file():
-        return read_json(Path(model.found, "report.json")), run_file.read(Path(model.found, "run.yaml"))
+        report = read_json(path := Path(model.found, "report.json"))
+        files.refuse_newer(report.get("format"), FORMAT, path)
+        return report, run_file.read(Path(model.found, "run.yaml"))
     return getattr(given, "report", {}), getattr(given, "recipe", {})
 
 

@@ -36,9 +36,8 @@ def begin(
     """The content of run.yaml. A `fresh` run also writes down all that a resumed one must take over."""
     if resolved.teacher_weight == 0:
         resolved = resolved.replace(features=None, feature_weight=None)
-    recipe = run_file.plain(resolved, resolved.applicable(plan.cases))
-    del recipe["overwrite"], recipe["quiet"]
-    recipe.pop("dry_run", None)
+    recipe = {"format": run_file.FORMAT} | run_file.plain(resolved, resolved.applicable(plan.cases))
+    recipe = {name: value for name, value in recipe.items() if name not in ("overwrite", "quiet", "dry_run")}
     if output and fresh:
         options = {"asked": _deciding(plan.asked), "resolved": _deciding(resolved)}
         output.remember({**options, "identity": plan.identity, "weighing": weighing})

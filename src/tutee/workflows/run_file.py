@@ -11,6 +11,8 @@ from tutee import files
 from tutee.errors import TuteeError, cause
 from tutee.options import RIVALS, Options
 
+FORMAT = 1
+MAX_BYTES, MAX_DEPTH = 1 << 20, 20
 PYTHON_OBJECT = "<Python object: "
 PLACES = (
     "teacher",
@@ -28,8 +30,11 @@ PLACES = (
 def read(path: str | os.PathLike[str]) -> dict[str, Any]:
     """Every value is read as text and typed by its option, so the labels `no` and `007` stay as written."""
     path = Path(path).expanduser()
+    if path.is_file() and path.stat().st_size > MAX_BYTES:
+        raise TuteeError(f"{path} is over 1 MB, so it is no file of options. Give data as --data.")
     text = files.read_text(path)
     try:
+        _refuse_bombs(text, path)
         values, tree = yaml.load(text, yaml.BaseLoader), yaml.compose(text, yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError) as error:
         raise TuteeError(f"{path} is not valid YAML ({cause(error)}).") from None
@@ -39,7 +44,21 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
     if twice := next((name for name in names if names.count(name) > 1), None):
         raise TuteeError(f"{path} gives {twice} twice. Remove one.")
     pairs = zip(names, values.values(), strict=True)
-    return migrated({name: value for name, value in pairs if value not in ("", "~", "null")})
+    files.refuse_newer(values.get("format"), FORMAT, path)
+    return migrated({name: value for name, value in pairs if value not in ("", "~", "null") and name != "format"})
+
+
+def _refuse_bombs(text: str, path: Path) -> None:
+    """An alias of a list of aliases can stand for billions of values."""
+    depth, scalars = 0, set()
+    for event in yaml.parse(text, yaml.BaseLoader):
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        if isinstance(event, yaml.ScalarEvent):
+            scalars.add(event.anchor)
+        if depth > MAX_DEPTH or (isinstance(event, yaml.AliasEvent) and event.anchor not in scalars and depth > 1):
+            raise TuteeError(
+                f"{path} nests more than {MAX_DEPTH} levels, or an alias of a list in a list. Write it plainly."
+            )
 
 
 def migrated(values: dict[str, Any]) -> dict[str, Any]:
@@ -54,7 +73,7 @@ def migrated(values: dict[str, Any]) -> dict[str, Any]:
 def merged(path: str | os.PathLike[str] | None, given: Mapping[str, Any]) -> dict[str, Any]:
     """A file's options under those given, which also displace their rivals: `epochs` displaces `steps`."""
     values = read(path) if path else {}
-    given = {name: value for name, value in given.items() if value is not None}
+    given = {name: value for name, value in given.items() if value is not None and name != "format"}
     for rivals in RIVALS:
         if given.keys() & rivals:
             values = {name: value for name, value in values.items() if name not in rivals}

@@ -12,8 +12,8 @@ import pandas as pd
 import torch
 from torch import nn
 
+from tutee import files, progress
 from tutee import options as case
-from tutee import progress
 from tutee.data.columns import USUAL_NAMES, Columns
 from tutee.data.delimited import plain_name
 from tutee.data.images import Images
@@ -68,12 +68,16 @@ class Scene:
         light = [None if slow else n.open(options, self.device, None) for n, slow in zip(named, late, strict=True)]
         features, numeric = _known_columns([opened for opened in light if opened])
         texts, label = (recipe or {}).get("text_column"), (recipe or {}).get("label_column")
-        sources = self._read(data, [*(features or ()), *(texts or ()), label])
+        reader = self._reader([*(features or ()), *(texts or ()), label])
+        sources = {role: reader.begin(given, role) for role, given in data.items() if given is not None}
         first = next(iter(sources.values()))
         images = isinstance(first.content, Images)
         text = not images and self._is_text([*named, *([student] if student else [])], first, features)
         if getattr(options, "task", None) not in ((None, IMAGE) if images else (None, TEXT, TENSOR, TABLE)):
             raise TuteeError(f"{first.name} holds {'' if images else 'no '}images. Leave --task out.")
+        sources = {
+            role: own if text or own.rest is None else reader.read(data[role], role) for role, own in sources.items()
+        }
         reads = IMAGE if images else TEXT if text else None
         self.account = Account(
             options if isinstance(options, ApiOptions) else ApiOptions(), options.cache_folder(), ledger
@@ -109,7 +113,10 @@ class Scene:
             and {*map(plain_name, features)} != {*map(plain_name, options.feature_columns)}
         ):
             raise TuteeError(f"The model reads the columns {listed(features)}. Leave --feature-columns out.")
-        self.rows = Rows(sources, wanted)
+        if any(source.rest for source in sources.values()):
+            with files.writing(options.cache_folder()):
+                options.cache_folder().mkdir(parents=True, exist_ok=True)
+        self.rows = Rows(sources, wanted, options.cache_folder())
         self.note(*self.rows.notes)
         if isinstance(self.rows.inputs, Texts) and self.rows.inputs.values.shape[1] == 1:
             self.teachers = [zero_shot_if_nli(own, choices, instruction, self.note) for own in self.teachers]
@@ -156,19 +163,18 @@ class Scene:
             progress.say(note)
         self.notes += notes
 
-    def _read(self, data: Mapping[str, Any], known: list[Any]) -> dict[str, Source]:
+    def _reader(self, known: list[Any]) -> Reader:
         options = self.options
         label, group = (getattr(options, name, None) for name in ("label_column", "group_column"))
         names = [*known, *(options.text_column or ()), *(options.feature_columns or ()), label, group]
         expected = USUAL_NAMES | {plain_name(name) for name in names if name is not None}
-        reader = Reader(
+        return Reader(
             expected,
             label,
             group,
             keep_items=options.collate is not None,
             wants_columns=bool(options.text_column or options.feature_columns),
         )
-        return {role: reader.read(given, role) for role, given in data.items() if given is not None}
 
     def _is_text(self, named: Sequence[Named], source: Source, features: list[Any] | None) -> bool:
         task, frame = getattr(self.options, "task", None), source.content

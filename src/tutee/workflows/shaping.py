@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tutee import progress
+from tutee import processes, progress
 from tutee.data.inputs import Inputs
 from tutee.errors import TuteeError, listed
 from tutee.models.latency import median_ms
@@ -41,7 +41,13 @@ class Probe(NamedTuple):
 
 def settle_shape(teacher: Any, probe: Probe, options: TrainOptions, note: Callable[[str], None]) -> TrainOptions:
     """The options with the shape in place of the budget, so that they build the same student again."""
-    anatomy = anatomy_of(teacher)
+    shape = _shape(anatomy_of(teacher), probe, options, note)
+    sizes = {"kept_layers": shape.layers, "student_width": shape.width or None, "student_units": shape.units or None}
+    return options.replace(**dict.fromkeys(SIZES) | sizes)
+
+
+@processes.once
+def _shape(anatomy: Anatomy, probe: Probe, options: TrainOptions, note: Callable[[str], None]) -> Shape:
     whole = anatomy.whole
     if options.kept_layers or options.student_layers or options.student_width or options.student_units:
         count, width = options.student_layers or anatomy.depth, options.student_width or whole.width
@@ -54,10 +60,7 @@ def settle_shape(teacher: Any, probe: Probe, options: TrainOptions, note: Callab
     else:
         shapes = _within_budget(anatomy, probe, options, note)
     anatomy.check(shape := next(shapes))
-    if not options.kept_layers:
-        shape = _closest(anatomy, probe, shape, islice(shapes, probe.tries - 1))
-    sizes = {"kept_layers": shape.layers, "student_width": shape.width or None, "student_units": shape.units or None}
-    return options.replace(**dict.fromkeys(SIZES) | sizes)
+    return shape if options.kept_layers else _closest(anatomy, probe, shape, islice(shapes, probe.tries - 1))
 
 
 @torch.no_grad()

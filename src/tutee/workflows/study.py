@@ -4,12 +4,13 @@ import os
 import time
 from collections.abc import Iterator
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 from scipy import stats
 
-from tutee import __version__, progress
+from tutee import __version__, processes, progress
 from tutee.data.labels import NO_LABEL
 from tutee.errors import TuteeError
 from tutee.losses import gradient_balance
@@ -20,6 +21,7 @@ from tutee.report import Study
 from tutee.report.terminal import ARMS
 from tutee.workflows import run_file
 from tutee.workflows.control import labelled_steps, train_control
+from tutee.workflows.launch import in_processes
 from tutee.workflows.lesson import Lesson
 from tutee.workflows.measure import FORMAT
 from tutee.workflows.opening import task_of
@@ -43,8 +45,13 @@ def study(
     It takes the options of `distill`. A student given by name or by a factory gets new weights for each seed;
     a module starts each seed from the weights that it has.
     """
-    began = time.perf_counter()
     options = StudyOptions.parse(run_file.merged(file, {"teacher": teacher, "student": student, **given}))
+    return in_processes(partial(_study, options), options.processes, options.device)
+
+
+def _study(options: StudyOptions) -> Study:
+    began = time.perf_counter()
+    processes.refuse_unshared(options.cache_folder(), "--cache-dir")
     with progress.silenced(options.quiet), learning(), Output.claim(options.out, "study", options.overwrite) as output:
         if output:
             output.refuse_foreign(list(Study.FILES))

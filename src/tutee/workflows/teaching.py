@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from tutee import processes
 from tutee.data.batching import Ragged, Sampler
 from tutee.data.splits import Split
 from tutee.engine.fit import History, Judgement, Validation, fit
@@ -69,7 +70,9 @@ class Teaching(ABC):
         return replace(self, options=self.options.replace(**options))
 
     def logits(self, model: Network, rows: np.ndarray, precision: str = "fp32") -> np.ndarray:
-        return gather(model.encoded_chunks(self.encoded, rows, precision))
+        own = np.array_split(rows, processes.count())[processes.rank()]
+        parts = processes.gathered([gather(model.encoded_chunks(self.encoded, own, precision))] if len(own) else [])
+        return np.concatenate([found for part in parts for found in part])
 
     def sampler(self, rows: np.ndarray, weight: float, options: TrainOptions) -> Sampler:
         assert options.batch_size
@@ -78,7 +81,7 @@ class Teaching(ABC):
 
     def _objective(self, model: Network, rows: np.ndarray, weight: float, options: TrainOptions) -> Objective:
         sampler = self.sampler(rows, weight, options)
-        batches = partial(self.encoded.batches, max_rows=options.micro_batch_size, training=True)
+        batches = partial(self.encoded.batches, training=True)
         objective = SoftTargets(model, batches, sampler, self.targets(weight), options.views or 1, self.words)
         objective.prefetches = model.reads_images and has_idle_cores(model.device)
         return objective
@@ -105,8 +108,10 @@ class Teaching(ABC):
             model.arithmetic(options.precision),
         )
         if self.tutor and teacher_weight:
-            small = options.replace(batch_size=SAMPLE_ROWS, micro_batch_size=None)
-            sample = self._objective(model, rows, teacher_weight, small).prepare(0)
+            with processes.alone():
+                sample = self._objective(model, rows, teacher_weight, options.replace(batch_size=SAMPLE_ROWS)).prepare(
+                    0
+                )
             strength = teacher_weight * (options.feature_weight or 1)
             with seeded(options.seed):
                 objective = WithFeatures(
@@ -122,13 +127,13 @@ class Teaching(ABC):
         affordable = options.steps * options.batch_size // (15 * max(1, len(self.split.validation)))
         times = validations or int(np.clip(affordable, 3, 20))
         history = fit(
-            objective,
+            objective.limit(options.micro_batch_size),
             Recipe.of(options),
             arithmetic,
             validation=Validation(partial(judge, model), times, patience) if judge else None,
             stop_at=stop_at,
             checkpoint_path=checkpoint,
-            checkpoint_seconds=60 if options.checkpoint_seconds is None else options.checkpoint_seconds,
+            checkpoint_seconds=options.checkpoint_seconds,
             label=label,
         )
         return Trained(model, history)

@@ -2,10 +2,11 @@
 
 import os
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tutee import progress
+from tutee import processes, progress
 from tutee.errors import TuteeError
 from tutee.models.hardware import learning
 from tutee.options import DIFFUSION, ENCODERS, LANGUAGE_MODELS, OWN_TEACHERS, RunOptions, TrainOptions
@@ -15,6 +16,7 @@ from tutee.workflows.delivery import deliver, rehearse, teach
 from tutee.workflows.diffusion.train import train as train_diffusion
 from tutee.workflows.encoders.train import train as train_encoder
 from tutee.workflows.language.train import train as train_language_model
+from tutee.workflows.launch import in_processes
 from tutee.workflows.opening import Named, task_of
 from tutee.workflows.output import Output
 from tutee.workflows.own.train import train as train_itself
@@ -40,7 +42,13 @@ def train(file: str | os.PathLike[str] | None = None, /, **given: Any) -> Any:
     began = time.perf_counter()
     options = TrainOptions.parse(run_file.merged(file, given))
     _refuse_own_input(options)
-    out = None if options.dry_run else options.out
+    job = partial(_train, options, time.perf_counter() - began)
+    return job() if options.dry_run else in_processes(job, options.processes, options.device)
+
+
+def _train(options: TrainOptions, seconds_so_far: float) -> Result | Estimate:
+    began, out = time.perf_counter() - seconds_so_far, None if options.dry_run else options.out
+    processes.refuse_unshared(options.cache_folder(), "--cache-dir")
     with progress.silenced(options.quiet), learning(), Output.claim(out, "train", options.overwrite) as output:
         if isinstance(options.teacher, str) and options.teacher in OWN_TEACHERS:
             _need_data(options)

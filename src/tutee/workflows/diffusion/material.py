@@ -17,6 +17,7 @@ from tutee.data.labels import ClassIndex, canonical
 from tutee.data.read import Reader
 from tutee.data.source import Source
 from tutee.errors import TuteeError, counted
+from tutee.models.hardware import sent
 from tutee.models.pixels import Look, scaled_to
 from tutee.options import TrainOptions
 from tutee.tasks.diffusion import Diffusion, PixelPipeline, PlainDenoiser
@@ -100,7 +101,7 @@ def _tensors(model: PlainDenoiser, options: TrainOptions) -> Material:
         np.arange(len(x)),
         held,
         content_hash([x, conditions]),
-        lambda rows: x[rows].to(model.device),
+        lambda rows: sent(x[rows], model.device),
         reference[compared],
     )
 
@@ -152,7 +153,7 @@ def _samples(source: Source, model: PixelPipeline, notes: list[str]) -> tuple[Sa
         )
     top = None if x.min() < 0 or not model.draws else 1 if x.max() <= 1 else 255
     notes += [f"{source.name}: took the values to run from 0 to {top}."] * bool(top)
-    return lambda rows: x[rows].to(model.device) * (2 / top if top else 1.0) - float(bool(top)), content.keys()
+    return lambda rows: sent(x[rows], model.device) * (2 / top if top else 1.0) - float(bool(top)), content.keys()
 
 
 def _classes(source: Source, count: int | None, names: list[str] | None) -> np.ndarray:

@@ -36,7 +36,7 @@ def open_diffusion(named: Named, options: TrainOptions) -> Diffusion:
     if not isinstance(found, str | DiffusionPipeline):
         raise TuteeError(f"{named.name} is not a diffusers pipeline. Give one, or the pair (denoiser, scheduler).")
     with hub.loading(found, "a diffusers pipeline"):
-        settings = {"torch_dtype": torch.float32, "trust_remote_code": options.trust_remote_code}
+        settings = {"dtype": torch.float32, "trust_remote_code": options.trust_remote_code}
         pipeline = (
             DiffusionPipeline.from_pretrained(found, **settings) if isinstance(found, str) else copy.deepcopy(found)
         )

@@ -19,7 +19,7 @@ from tutee.engine.optimizers import Recipe
 from tutee.errors import TuteeError
 from tutee.models.denoiser import Condition, Denoiser
 from tutee.models.fingerprint import fingerprint
-from tutee.models.hardware import Arithmetic
+from tutee.models.hardware import Arithmetic, sent
 from tutee.objectives.progressive import Progressive, noise
 from tutee.options import TrainOptions
 from tutee.tasks.diffusion import PixelPipeline, PlainDenoiser
@@ -127,7 +127,7 @@ class DiffusionPlan:
             learning_rate=options.learning_rate or float(f"{min(2e-3, 1e-3 * (parameters / 5e5) ** -0.5):.2g}"),
             optimizer=options.optimizer or "adamw",
             warmup=0.06 * (options.schedule != "constant") if options.warmup is None else options.warmup,
-            precision=Arithmetic.choose(model.device, options.precision, self.size).precision,
+            precision=Arithmetic.for_training(model.device, options.precision, self.size).precision,
             teacher_precision=self.teacher.arithmetic.precision,
             device=str(model.device),
         )
@@ -148,7 +148,7 @@ class DiffusionPlan:
             own.subjects = np.resize(own.subjects, options.teacher_samples)
             z = noise(model.shape, [(1, row) for row in range(len(own.subjects))])
             drawn = self.teacher_samples(self.teacher_steps, z, own.subjects)
-            own.samples = lambda rows: drawn[rows].to(model.device)
+            own.samples = lambda rows: sent(drawn[rows], model.device)
         samples, arithmetic = own.samples, Arithmetic.choose(model.device, options.precision, self.size)
 
         def rows(numbers: np.ndarray) -> tuple[Tensor, Condition]:
@@ -159,14 +159,13 @@ class DiffusionPlan:
             student = Denoiser(network, model.call, model.schedule.student_prediction, arithmetic)
             grids = model.schedule.grid(steps), model.schedule.grid(2 * steps) if halves else None
             stream = Stream(np.arange(len(own.subjects)), options.batch_size or 1, (options.seed, steps, halves))
-            objective = Progressive(student, teacher, grids, rows, stream)
-            objective.max_rows = options.micro_batch_size
+            objective = Progressive(student, teacher, grids, rows, stream).limit(options.micro_batch_size)
             history = fit(
                 objective,
                 Recipe.of(options),
                 arithmetic,
                 checkpoint_path=work and work / f"{'stage' if halves else 'start'}-{steps}.pt",
-                checkpoint_seconds=60 if options.checkpoint_seconds is None else options.checkpoint_seconds,
+                checkpoint_seconds=options.checkpoint_seconds,
                 label=f"From {2 * steps} steps to {steps}" if halves else "Learning the teacher's output as its own",
             )
             return Stage(steps, student, history)

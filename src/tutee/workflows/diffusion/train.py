@@ -4,7 +4,7 @@ import shutil
 import time
 from pathlib import Path
 
-from tutee import files
+from tutee import files, processes
 from tutee.options import TrainOptions
 from tutee.report import Report, model_card
 from tutee.report.diffusion import save_grid
@@ -41,7 +41,9 @@ def _train(plan: DiffusionPlan, output: Output | None, began: float) -> Result:
             kept[stage.steps] = stage.student.network
         elif stage.steps > plan.sampling_steps:
             with files.writing(output.folder):
-                model.save(output.work / f"stages/{stage.steps}", stage.student.network, stage.steps, last=False)
+                processes.once(model.save)(
+                    output.work / f"stages/{stage.steps}", stage.student.network, stage.steps, last=False
+                )
     seconds = {"teacher": plan.cache.seconds, "train": time.perf_counter() - loaded - plan.cache.seconds - measuring}
     report = Report.with_verdict(
         comparison.report(stage) | {"seconds": seconds | {"total": time.perf_counter() - began}}

@@ -29,15 +29,19 @@ class ImitationPlan(LanguagePlan):
     def __init__(
         self, options: TrainOptions, kind: str, teacher: Named, student: Named | None, ledger: Path | None
     ) -> None:
-        given = [name for name in NEED_PROBABILITIES if getattr(options, name)]
+        self._refuse_unteachable(options, teacher.name)
+        super().__init__(options, kind, teacher, student or Named.of(DEFAULT_STUDENT, "student"), ledger)
+
+    def _refuse_unteachable(self, options: TrainOptions, name: str) -> None:
+        given = [option for option in NEED_PROBABILITIES if getattr(options, option)]
         given += ["teacher_weight"] * (options.teacher_weight not in ("auto", 1))
         if given:
             raise TuteeError(
-                f"{flag(given[0])} needs the teacher's probabilities, and {teacher.name} gives only its answers."
+                f"{flag(given[0])} needs the teacher's probabilities, and {name} gives only its answers. A vllm: "
+                f"teacher gives them."
             )
-        super().__init__(options, kind, teacher, student or Named.of(DEFAULT_STUDENT, "student"), ledger)
-        if not len(self._for_the_teacher(self.split.train)):
-            raise TuteeError(f"--no-sequence-level leaves {teacher.name} nothing to teach. Leave it out.")
+        if options.sequence_level is False:
+            raise TuteeError(f"--no-sequence-level leaves {name} nothing to teach. Leave it out.")
 
     def _cases_of_the_data(self) -> set[str]:
         return {case.WITH_DRAWS}
@@ -72,11 +76,14 @@ class ImitationPlan(LanguagePlan):
 
     def buy(self) -> str:
         split, bought = self.split, self.teacher.buy(self.scene.corpus, self._wanted())
+        asked = self._for_the_teacher(split.train)
         self._bought = Rows(*(np.intersect1d(rows, bought) for rows in (split.train, split.validation)))
-        useful = np.union1d(bought, np.flatnonzero(self.answered))
+        useful = np.union1d(bought, np.flatnonzero(self.answered | bool(self.options.on_policy)))
         train, validation = (np.intersect1d(rows, useful) for rows in (split.train, split.validation))
         self.split = replace(split, train=train, validation=validation, eval=np.intersect1d(split.eval, bought))
-        self.scene.account.refuse_too_few(evaluation=self.split.eval, training=self._bought.train)
+        self.scene.account.refuse_too_few(
+            evaluation=self.split.eval, training=self._bought.train if len(asked) else train
+        )
         return fingerprint(np.sort(bought).tobytes())
 
     def weigh(self) -> dict[str, Any]:
@@ -85,10 +92,11 @@ class ImitationPlan(LanguagePlan):
     def lesson(self, weight: float) -> Lesson:
         scene, sides = self.scene, Rows(self.split.train, self.split.validation)
         made = [scene.with_teacher_answers(rows, scene.decoding, 0, False) for rows in self._bought]
+        own = Rows(*(rows[self.answered[rows]] for rows in sides))
         taught = Rows(
-            *(np.concatenate([np.setdiff1d(a, b), c]) for a, b, c in zip(sides, self._bought, made, strict=True))
+            *(np.concatenate([np.setdiff1d(a, b), c]) for a, b, c in zip(own, self._bought, made, strict=True))
         )
-        own, sizes = Rows(*(rows[self.answered[rows]] for rows in sides)), scene.corpus.sizes[taught.train]
+        sizes = scene.corpus.sizes[taught.train if len(taught.train) else sides.train]
         scene.decoding = Decoding(min(self.teacher.max_tokens, room_for_answers(sizes[:, 1])))
         self.options = self.resolved(self.options, sizes.sum(1), False).replace(max_new_tokens=self.teacher.max_tokens)
         self.from_teacher = len(made[0])

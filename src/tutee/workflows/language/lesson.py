@@ -3,19 +3,21 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from tutee import progress
+from tutee import processes, progress
 from tutee.data.batching import Stream
 from tutee.data.examples import Pair, tokens
 from tutee.engine.fit import History, Judgement, Validation, fit
 from tutee.engine.objective import Objective
 from tutee.engine.optimizers import Recipe
-from tutee.errors import NotFiniteError
+from tutee.errors import NotFiniteError, TuteeError
+from tutee.models import hub
 from tutee.models.generation import Guide, generate
 from tutee.models.hardware import release_memory, reusing_memory, seeded
 from tutee.models.language import LanguageModel
@@ -85,15 +87,25 @@ class Lesson:
         # A validation row costs a third of a training row, and more if it is generated. This spends about 4%.
         affordable = options.steps * options.batch_size // ((25 if on_policy else 8) * max(1, len(watched)))
         judge = partial(self._judge, objective, rows.validation)
+        blocks = list(chain(*hub.stacks(student.model).values())) if options.shard in ("student", "both") else []
+        fewest = min(options.batch_size, len(rows.train) or len(self.prompts.train))
+        if blocks and fewest < processes.count():
+            raise TuteeError(
+                f"--shard needs a row for each of the {processes.count()} processes, and a step has {fewest}. Raise "
+                f"--batch-size."
+            )
         with reusing_memory(student.device):
             history = fit(
-                self._with_features(objective, np.concatenate([rows.train, self.prompts.train])[:2]),
+                self._with_features(objective, np.concatenate([rows.train, self.prompts.train])[:2]).limit(
+                    options.micro_batch_size
+                ),
                 Recipe.of(options),
                 student.arithmetic,
                 validation=Validation(judge, int(np.clip(affordable, 2, 20))) if len(watched) else None,
                 checkpoint_path=checkpoint,
                 checkpoint_seconds=options.checkpoint_seconds,
                 label=label,
+                sharded_blocks=blocks,
             )
         if wrapper and options.merge_lora:
             student, wrapper = student.with_model(lora.merge(wrapper)), None
@@ -110,7 +122,8 @@ class Lesson:
             corpus.pair(row if row.answers else corpus.answered(row, corpus.student.answer(row.question)))
             for row in read
         ]
-        sample = TokenTargets(student, self.teacher, mix.exact, lambda _: pairs, None).prepare(0)
+        with processes.alone():
+            sample = TokenTargets(student, self.teacher, mix.exact, lambda _: pairs, None).prepare(0)
         strength = mix.teacher_weight * (self.options.feature_weight or 1)
         with seeded(self.options.seed):
             return WithFeatures(
@@ -144,6 +157,12 @@ class Lesson:
         )
 
     def _draw(self, student: LanguageModel, guided: bool, rows: Sequence[int], steps: Sequence[int]) -> list[Drawn]:
+        """Each process draws its share, and all get all."""
+        own = processes.share(len(rows))
+        parts = processes.gathered(self._draw_own(student, guided, [rows[n] for n in own], [steps[n] for n in own]))
+        return [parts[place % len(parts)][place // len(parts)] for place in range(len(rows))]
+
+    def _draw_own(self, student: LanguageModel, guided: bool, rows: Sequence[int], steps: Sequence[int]) -> list[Drawn]:
         corpus, guide = self.scene.corpus, None
         read = [corpus.rows[index] for index in rows]
         if guided:

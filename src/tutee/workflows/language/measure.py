@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tutee import __version__, progress
+from tutee import __version__, processes, progress
 from tutee.data.examples import NOTHING, Pair
 from tutee.errors import NotFiniteError
 from tutee.losses import Head, forward_kl, hard_term
@@ -21,7 +21,7 @@ from tutee.models.latency import median_ms
 from tutee.objectives.token_targets import joined, surprise
 from tutee.options import MASKED, TEXT_METRICS
 from tutee.tasks.language import Row
-from tutee.teachers.language import LIKELIHOODS
+from tutee.teachers.targets import LIKELIHOODS
 from tutee.text_metrics import Tally, answer_tallies, difference, perplexity, ratio
 from tutee.workflows.language.scene import LanguageScene
 from tutee.workflows.measure import FORMAT
@@ -209,15 +209,22 @@ def measure(
         "unfinished": {role: own.unfinished for role, own in answers.items() if has_prompts},
         "max_new_tokens": scene.decoding.max_new_tokens,
         "timed_in": next(iter(everyone.values())).arithmetic.precision,
-        "teacher_rows_computed": teacher.computed + teacher.generated
-        if teacher
-        else scene.remote.chat.bought
-        if scene.remote
-        else 0,
+        "teacher_rows_computed": _rows_computed(scene),
         "device": str(models["student"].device),
         "notes": scene.notes,
         **scene.account.figures(),
     }
+
+
+def _rows_computed(scene: LanguageScene) -> int:
+    own = (
+        scene.teacher.computed + scene.teacher.generated
+        if scene.teacher
+        else scene.remote.computed
+        if scene.remote
+        else 0
+    )
+    return round(processes.summed([own])[0])
 
 
 def _cost(model: LanguageModel, ms: float, masked: bool) -> dict[str, Any]:

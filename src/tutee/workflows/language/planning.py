@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tutee import options as case
-from tutee import progress
+from tutee import processes, progress
 from tutee.data.batching import Stream
 from tutee.data.splits import Splitter
 from tutee.errors import TuteeError, counted, listed, nearest
@@ -18,7 +18,7 @@ from tutee.models.fingerprint import fingerprint
 from tutee.models.hardware import Arithmetic
 from tutee.objectives.token_targets import Mix
 from tutee.options import MASKED, TOKEN_LOSSES, TrainOptions
-from tutee.teachers.language import DRAWS, Form
+from tutee.teachers.targets import DRAWS, Form
 from tutee.workflows.language import defaults
 from tutee.workflows.language.features import tutor_of
 from tutee.workflows.language.lesson import Lesson, Rows
@@ -109,6 +109,14 @@ class LanguagePlan:
                 options.merge_lora is False
                 and (self.origin != "trained" or not isinstance(options.student, str | os.PathLike))
             ),
+            "--shard spreads a model over processes. Give --processes 2 or more.": options.shard
+            and processes.count() == 1,
+            "--shard cannot go with --features or --precision fp16. Leave one out.": options.shard
+            and (options.features or options.precision == "fp16"),
+            "A sharded teacher must be a local causal model, and no student is cut from it. Name a --student.": (
+                options.shard in ("teacher", "both")
+                and (self.origin == "cut" or self.scene.remote or self.scene.teacher_kind != case.CAUSAL)
+            ),
             "--features reads the layers of a plain model. Leave it or --lora out.": options.lora and options.features,
             "--lora freezes the student, and fresh weights must all train. Leave it out.": (
                 options.lora and self.origin == "fresh"
@@ -183,11 +191,13 @@ class LanguagePlan:
 
     def resolved(self, options: TrainOptions, sizes: np.ndarray, same_width: bool) -> TrainOptions:
         scene, parameters = self.scene, self.student.model.num_parameters()
+        no_fp16 = options.shard or "t5" in self.student.model.config.model_type  # T5's activations overflow it
+        choose = Arithmetic.choose if no_fp16 else Arithmetic.for_training
         return options.replace(
             **defaults.recipe_defaults(options, self.student, self.origin, sizes, same_width),
             task=scene.teacher_kind,
             metric=options.metric or scene.usual_metric,
-            precision=Arithmetic.choose(self.student.device, options.precision, parameters).precision,
+            precision=choose(self.student.device, options.precision, parameters).precision,
             validation_share=self.split.validation_share,
             max_length=scene.corpus.max_length,
             max_new_tokens=scene.decoding.max_new_tokens,
@@ -204,7 +214,7 @@ class LanguagePlan:
         rows = rows[self.answered[rows]][:CHECKED_ROWS]
         if not self.answered[split.train].any() or options.on_policy or options.sequence_level:
             return {"weight": usual, "rows": 0, "reason": ""}
-        theirs, own = bits_per_byte(self.scene, rows, self.student)
+        theirs, own = processes.agreed(bits_per_byte(self.scene, rows, self.student))
         found = f"On {counted(len(rows), 'row')} the teacher needs {theirs:.3g} bits a byte"
         found += f" and the untrained student {own:.3g}"
         weight = usual if theirs < own else 0.0
@@ -265,7 +275,7 @@ class LanguagePlan:
         wanted = (
             teacher.stores and self.scene.shared and mix.teacher_weight > 0 and self.options.teacher_cache != "sampled"
         )
-        return wanted and tokens * teacher.width * teacher.dtype.itemsize <= teacher.room()
+        return wanted and tokens * teacher.width * teacher.dtype.itemsize <= processes.agreed(teacher.room())
 
     def _store(self, mix: Mix, rows: Rows) -> Mix:
         """The disk decides where targets are kept, never what is learnt: sampled ones serve only the forward KL."""
@@ -286,6 +296,7 @@ class LanguagePlan:
             for name, form in forms.items()
             if choice in (name, "auto")
         }
+        room, needs = processes.agreed((room, needs))
         fitting = next((name for name, need in needs.items() if not need or need <= room), None)
         if fitting != next(iter(needs)):
             name, need = next(iter(needs.items()))

@@ -9,6 +9,7 @@ from tutee.options import ScoringOptions
 from tutee.tasks.language import Corpus, Row
 from tutee.teachers.chat import Reply, Request
 from tutee.teachers.providers import Endpoint
+from tutee.teachers.served import ServedTeacher
 from tutee.workflows.buying import Account
 
 USUAL_LIMIT = 1024
@@ -21,10 +22,15 @@ class RemoteTeacher:
         self.name, self.max_tokens = self.chat.name, options.max_new_tokens or USUAL_LIMIT
         self.temperature = getattr(options, "sampling_temperature", None) or 0.0
         self.draw = getattr(options, "seed", 0) if self.temperature else 0
+        self.served: ServedTeacher | None = None
 
     @property
     def seconds(self) -> float:
-        return self.chat.seconds
+        return self.chat.seconds + (self.served.seconds if self.served else 0)
+
+    @property
+    def computed(self) -> int:
+        return self.chat.bought + (self.served.computed if self.served else 0)
 
     def requests(self, rows: Iterable[Row]) -> list[Request]:
         return [Request(row.turns, self.max_tokens, self.temperature, self.draw) for row in rows]

@@ -18,10 +18,11 @@ from tutee.errors import TuteeError, choice_hint, counted
 from tutee.models import kinds
 from tutee.models.dialect import Dialect
 from tutee.models.generation import Decoding
-from tutee.models.hardware import seeded
+from tutee.models.hardware import choose_device, seeded
 from tutee.options import CAUSAL, LANGUAGE_MODELS, MASKED, SEQ2SEQ, TEXT_METRICS, RunOptions
 from tutee.tasks.language import Corpus, Row
-from tutee.teachers.language import LIKELIHOODS, STATES, Form, LanguageTeacher
+from tutee.teachers.language import LanguageTeacher
+from tutee.teachers.targets import LIKELIHOODS, STATES, Form
 from tutee.text_metrics import require_scorer
 from tutee.workflows.buying import Account
 from tutee.workflows.language.remote import RemoteTeacher
@@ -126,8 +127,10 @@ class LanguageScene:
             root.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise TuteeError(f"The cache {root} cannot be written ({error.strerror}). See --cache-dir.") from None
-        opening = partial(open_model, self._named, self.teacher_kind, options) if self._named else None
-        self.teacher = LanguageTeacher(opening, root) if opening else None
+        spread = choose_device(options.device) if getattr(options, "shard", None) in ("teacher", "both") else None
+        placed = options.replace(device="cpu") if spread else options
+        opening = partial(open_model, self._named, self.teacher_kind, placed) if self._named else None
+        self.teacher = LanguageTeacher(opening, root, spread) if opening else None
         theirs = self.teacher.model if self.teacher else None
         with seeded(seed or 0):
             spare = theirs.tokenizer if theirs and seed is not None else None

@@ -22,7 +22,7 @@ from tutee.workflows.language.scene import LanguageScene
 from tutee.workflows.shaping import Probe, cut_model, settle_shape
 
 STUDIED_ROWS = 48
-ACTIVATION_BYTES = {"bf16": 8, "fp32": 14}
+ACTIVATION_BYTES = {"bf16": 8, "fp16": 8, "fp32": 14}
 """Kept for the backward pass, for each output of a linear layer."""
 
 

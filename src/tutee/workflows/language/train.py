@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tutee import progress
+from tutee import processes, progress
 from tutee.options import TrainOptions
 from tutee.report import Estimate, Report, model_card
 from tutee.text_metrics import difference
@@ -15,6 +15,7 @@ from tutee.workflows.language.imitation import ImitationPlan
 from tutee.workflows.language.lesson import Lesson, Trained
 from tutee.workflows.language.measure import likelihoods, measure
 from tutee.workflows.language.planning import LanguagePlan
+from tutee.workflows.language.serving import ServingPlan
 from tutee.workflows.opening import Named
 from tutee.workflows.output import Output
 from tutee.workflows.planning import open_student
@@ -22,7 +23,9 @@ from tutee.workflows.result import Result
 
 
 def train(options: TrainOptions, kind: str, teacher: Named, output: Output | None, began: float) -> Result | Estimate:
-    planning = ImitationPlan if teacher.is_api else LanguagePlan
+    planning = (
+        LanguagePlan if not teacher.is_api else ServingPlan if teacher.found.provider == "vllm" else ImitationPlan
+    )
     plan = planning(options, kind, teacher, open_student(options), output.ledger if output else None)
     if options.dry_run and isinstance(plan, ImitationPlan):
         return plan.estimate()
@@ -81,7 +84,9 @@ def _control_is_better(lesson: Lesson, trained: dict[str, Trained]) -> bool:
     if not len(rows := lesson.own.validation):
         return False
     tallies = likelihoods(lesson.scene, rows, {role: own.model for role, own in trained.items()})
-    return difference(tallies["student"]["perplexity"], tallies["control"]["perplexity"])["interval"][0] > 0
+    return processes.agreed(
+        difference(*(tallies[role]["perplexity"] for role in ("student", "control")))["interval"][0] > 0
+    )
 
 
 def _figures(

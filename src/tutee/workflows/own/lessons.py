@@ -36,7 +36,6 @@ class AverageLesson(Lesson):
         sampler, labels = self.sampler(rows, weight, options), torch.from_numpy(self.labels)
         counts = torch.bincount(labels[self.with_labels(rows)], minlength=self.teacher_logits.shape[1]).to(model.device)
         objective = MeanTeacher(model, self.views, sampler, options.momentum, options.steps, options.seed)
-        objective.max_rows = options.micro_batch_size
         return objective.configure(
             labels, torch.from_numpy(self.row_weights), (counts + PRIOR_LABELS) / (counts + PRIOR_LABELS).sum(), weight
         )
@@ -63,7 +62,7 @@ class ExitLesson(Lesson):
 
     def _objective(self, model: Network, rows: np.ndarray, weight: float, options: TrainOptions) -> Objective:
         self.exits.update({blocks: self.early(model, blocks) for blocks in self.depths})
-        batches = partial(self.encoded.batches, max_rows=options.micro_batch_size, training=True)
+        batches = partial(self.encoded.batches, training=True)
         sampler = self.sampler(rows, weight, options)
         return DeepToShallow(Exits([*self.exits.values(), model]), batches, sampler, self.targets(weight))
 

@@ -33,6 +33,10 @@ MOMENTUM, HORIZONS = 0.996, 50
 """A short run's average follows within this share of its steps."""
 
 
+class _Splitter(Splitter):
+    min_eval_labels = 0  # there is no teacher to score against in their place
+
+
 class OwnPlan:
     def __init__(self, options: TrainOptions) -> None:
         check_metric(options.metric)
@@ -65,7 +69,7 @@ class OwnPlan:
             raise TuteeError(f"The labels are all that the model learns from {why}. Give a --teacher-weight below 1.")
         if named is None and (scene.task == IMAGE or (scene.task != TEXT and self.method != "mean-teacher")):
             raise TuteeError(f"--student is needed {why}. It is the model that teaches itself.")
-        self.splitter = Splitter(
+        self.splitter = _Splitter(
             scene.rows.inputs.identities(scene.rows.keys), self.labels, scene.rows.groups, not options.allow_duplicates
         )
         # An average is steady, and a few held-out labels would choose worse than its last step.
@@ -137,7 +141,7 @@ class OwnPlan:
         )
 
     def _pixel_precision(self) -> str:
-        return Arithmetic.choose(self.scene.device, "auto", self.student.size()[0] * IMAGE_REUSE).precision
+        return Arithmetic.for_training(self.scene.device, "auto", self.student.size()[0] * IMAGE_REUSE).precision
 
     @property
     def _has_pixels(self) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tutee import __version__
+from tutee import __version__, processes
 from tutee.data.batching import Sampler
 from tutee.data.labels import labelled
 from tutee.engine.fit import History, fit
@@ -33,7 +33,7 @@ def learn_representation(plan: OwnPlan, work: Path | None) -> tuple[Network, Cal
     """The trained average, and a function that measures it."""
     options, train, student = plan.options, plan.split.train, copy.deepcopy(plan.student)
     assert options.batch_size
-    if min(options.batch_size, len(train), options.micro_batch_size or 4) < 4:
+    if min(min(options.batch_size, len(train)) // processes.count(), options.micro_batch_size or 4) < 4:
         raise TuteeError(f"{plan.method} tells rows apart within a pass, so it needs 4 or more in each.")
     encoded = student.encode(plan.scene.rows.inputs)
     width = gather(student.encoded_chunks(encoded, train[:2])).shape[1]
@@ -46,13 +46,12 @@ def learn_representation(plan: OwnPlan, work: Path | None) -> tuple[Network, Cal
             options.seed,
         )
         objective = (Dino if plan.method == "dino" else Byol)(projected, plan.views(encoded), *settings)
-    objective.max_rows = options.micro_batch_size
     history = fit(
-        objective,
+        objective.limit(options.micro_batch_size),
         Recipe.of(options),
         student.arithmetic(options.precision),
         checkpoint_path=work and work / "student.pt",
-        checkpoint_seconds=60 if options.checkpoint_seconds is None else options.checkpoint_seconds,
+        checkpoint_seconds=options.checkpoint_seconds,
     )
     return student, partial(_figures, plan, student, encoded, history)
 
