@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+OFFLINE_TESTS := HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 LLAMA_SERVER ?= $(or $(shell command -v llama-server),.venv/llama/bin/llama-server)
 
-.PHONY: demo test test-real test-llama gpu lint docs install
+.PHONY: demo test test-processes test-real test-llama gpu lint docs install
 
 install: $(INSTALLED)
 
@@ -17,7 +18,11 @@ demo: $(INSTALLED)
 	$(BIN)/tutee demo
 
 test: $(INSTALLED)
-	HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	$(OFFLINE_TESTS)
+
+# Real gloo ranks, and kills.
+test-processes: $(INSTALLED)
+	$(OFFLINE_TESTS) -m processes
 
 # Downloads models from the hub, and needs Chromium on the PATH.
 test-real: $(INSTALLED)

@@ -110,6 +110,11 @@ def serve_with(serve: Callable[[], None]) -> Callable[..., None]:
     return announce
 
 
+def in_lockstep() -> bool:
+    """A pass cannot be left halfway and begun again, since the others gather weights for it."""
+    return _world.serve is not None
+
+
 @contextmanager
 def _meeting() -> Iterator[None]:
     while _world.serve and _anyone(False):

@@ -71,6 +71,8 @@ def test_without_usable_log_probabilities_the_answer_has_all(written):
         ("As an AI language model, I don't have access to the news.", "refused"),
         ("I'm sorry for the confusion, but as a text-based AI, I don't have the ability to decide.", "refused"),
         ("I'm sorry for your loss. I can't imagine how hard it is.", None),
+        ("Sorry for the wait, I have access to your account now.", None),
+        ("I'm a helpful AI assistant. I know of maps, but I don't have the ability to compare them.", "refused"),
         ("I'm sorry to hear that. Try rest and tea.", None),
         ("I can't help but smile when spring comes.", None),
         ("I can't wait to see you!", None),

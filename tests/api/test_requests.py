@@ -100,8 +100,10 @@ def test_what_cannot_succeed_stops_at_the_first_request(serve, monkeypatch, prov
 
 
 def test_a_row_that_the_server_rejects_is_left_out_and_many_end_the_run(serve):
-    server = serve(lambda body: failing(400, "too long")(body) if prompt_of(body) == "row 0" else echo(body))
-    assert [reply.flaw for reply in chat_of(server).ask(requests(3))] == ["failed", None, None]
+    server = serve(lambda body: failing(400, "bad: temperature")(body) if prompt_of(body) == "row 0" else echo(body))
+    for _ in range(2):
+        assert [reply.flaw for reply in chat_of(server).ask(requests(3))] == ["not accepted", None, None]
+    assert all("temperature" in body for body in server.bodies if prompt_of(body) != "row 0")
     with pytest.raises(TuteeError, match=r"failed on 2 requests in a row .*too long"):
         chat_of(serve(failing(400, "too long"))).ask(requests(50))
 
@@ -113,9 +115,17 @@ def test_no_more_is_spent_where_no_answer_is_a_label(serve):
     assert len(server.bodies) < 100
 
 
+def test_nor_where_every_answer_is_cut_off_or_a_writer_cannot_choose(serve):
+    with pytest.raises(TuteeError, match="Raise --max-new-tokens"):
+        chat_of(serve(lambda body: ("<think>So", {"finish_reason": "length"}))).ask(requests(100))
+    (chat := chat_of(serve(echo))).ask(requests(1))
+    with pytest.raises(TuteeError, match="None of the first 20 answers"):
+        chat.ask(requests(100, choices=["a", "b"]))
+
+
 def test_what_a_server_does_not_know_is_left_out_of_later_requests(serve):
     def answer(body):
-        for name in ("logprobs", "response_format", "temperature", "max_completion_tokens"):
+        for name in ("logprobs", "response_format", "temperature", "max_tokens"):
             if name in body:
                 raise Fault(400, f"Unsupported parameter: '{name}'")
         return "b"
@@ -123,7 +133,7 @@ def test_what_a_server_does_not_know_is_left_out_of_later_requests(serve):
     server = serve(answer)
     assert [own.chances for own in chat_of(server).ask(requests(10, choices=["a", "b"]))] == [{"b": 1.0}] * 10
     assert len(server.bodies) == 14
-    assert server.bodies[-1]["max_tokens"] == 20
+    assert server.bodies[-1]["max_completion_tokens"] == 20
 
 
 @providers

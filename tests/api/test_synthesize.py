@@ -10,6 +10,7 @@ from language_helpers import QUICK, model_and_tokenizer, questions
 import tutee
 from tutee import TuteeError
 from tutee.cli import main
+from tutee.synthesis.drafts import without_preamble
 from tutee.synthesis.self_instruct import listed_tasks
 from tutee.synthesis.textbook import fault
 from tutee.teachers.chat import Reply
@@ -68,6 +69,18 @@ def test_a_template_that_all_prompts_share_makes_no_duplicate_and_no_overlap():
     )
     funnel = tutee.synthesize(data=rows, eval_data=held)
     assert (funnel["rows"], funnel["rejected"]) == (rows[:-1], {"overlap": 1})
+
+
+def test_questions_on_one_passage_stay_and_a_short_evaluation_prompt_goes():
+    rows = [{"prompt": f"{words(n // 3, 120)} {words(n, 2)}?", "completion": words(n, 3)} for n in range(9)]
+    asked = [{"prompt": f"What is {thing}?", "completion": "This."} for thing in ("a quark", "a tree", "snow")]
+    funnel = tutee.synthesize(data=[*rows, asked[0]], eval_data=asked)
+    assert (funnel["rows"], funnel["rejected"]) == (rows, {"overlap": 1})
+
+
+def test_only_words_about_an_answer_are_dropped_from_its_start():
+    assert without_preamble("Sure! Here is the text:\n\nRain falls.") == "Rain falls."
+    assert without_preamble(kept := "Of course not! It is deadly. Open a window.") == kept
 
 
 def test_self_instruct_keeps_new_tasks_and_a_longer_run_buys_only_the_rest(serve):

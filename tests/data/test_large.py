@@ -60,3 +60,15 @@ def test_the_texts_are_not_held_and_a_missing_column_is_still_named(text_teacher
     assert scene.rows.inputs.folder == Path("cache").absolute()
     with pytest.raises(TuteeError, match=r"rows\.csv has no column stars"):
         tutee.train(label_column="stars", **given)
+
+
+@pytest.mark.parametrize(
+    ("row", "message"), [(70, "line 72: the label 'postive'"), (3, "Only parts of the column verdict")]
+)
+def test_a_typo_in_a_guessed_label_column_loses_no_labels(text_teacher, monkeypatch, row, message):
+    small_parts(monkeypatch)
+    rows = sentences(100).rename(columns={"label": "verdict"})
+    rows.loc[row, "verdict"] = "postive"
+    rows.to_csv("rows.csv", index=False)
+    with pytest.raises(TuteeError, match=message):
+        tutee.distill(text_teacher, data="rows.csv")

@@ -103,6 +103,10 @@ def test_a_workbook_as_people_keep_one():
     book.save("book.xlsx")
     with pytest.raises(TuteeError, match="has rows on the sheets Tickets, Old"):
         read("book.xlsx")
+    old.append(["sum", "=1+1"])
+    book.save("book.xlsx")
+    with pytest.raises(TuteeError, match="a formula without its value in B3"):
+        read("book.xlsx")
 
 
 @seeded

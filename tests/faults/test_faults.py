@@ -38,6 +38,7 @@ def jobs(tmp_path_factory):
     return write_jobs(tmp_path_factory.mktemp("jobs"))
 
 
+@pytest.mark.processes
 def test_after_a_kill_every_task_ends_at_the_weights_of_a_whole_run(jobs):
     Path("runs.json").write_text(json.dumps(jobs))
     command = [sys.executable, HERE / "killing.py", Path("runs.json").absolute(), "0", "1"]
@@ -277,3 +278,8 @@ def test_all_that_is_stored_carries_its_format_and_a_newer_one_is_refused(teache
     assert [
         json.loads(path.read_text())["format"] for path in (Path("out/report.json"), *Path("cache").rglob("*.json"))
     ] == [1, 1]
+
+
+def test_a_mask_of_minus_infinity_is_no_divergence(teacher):
+    (student := mlp()).register_buffer("mask", nn.Transformer.generate_square_subsequent_mask(3))
+    assert tutee.distill(teacher, student, out="out", **GIVEN).student.mask.isinf().any()

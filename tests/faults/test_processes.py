@@ -17,6 +17,7 @@ from jobs import flags, largest_difference, write_jobs
 import tutee
 from tutee import TuteeError
 
+pytestmark = pytest.mark.processes
 HERE = Path(__file__).parent
 ENVIRONMENT = {"PYTHONPATH": str(HERE.parent), "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 RECIPE = {"steps": 6, "batch_size": 7, "learning_rate": 1e-3, "precision": "fp32", "device": "cpu", "quiet": True}
@@ -77,7 +78,7 @@ def test_two_processes_end_at_the_weights_of_one(jobs, group):
     for name, options in runs.items():
         alone = tutee.train(**options | {"out": f"one/{name}", "cache_dir": f"caches/one/{name}", "shard": None})
         differences[name] = largest_difference(f"one/{name}", f"two/{name}")
-        if options.get("teacher_cache") != "none":
+        if options.get("teacher_cache") != "none" and name != "masked":  # uncached, each process scores the report
             assert Path(f"two/{name}.rank0").read_text() == str(alone.report["teacher_rows_computed"]), name
     assert {name: own for name, own in differences.items() if not own < 1e-4} == {}
 

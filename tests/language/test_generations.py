@@ -1,7 +1,5 @@
 """Learning from what the teacher or the student writes."""
 
-import itertools
-
 import numpy as np
 import pytest
 import torch
@@ -47,12 +45,12 @@ def test_word_level_targets_come_from_the_pass_that_wrote_the_answers(teacher, r
 
 def test_answers_survive_an_interruption(chat_teacher, monkeypatch):
     def five_then_stop(*given, **settings):
-        yield from itertools.islice(generation.generate(*given, **settings), 5)
+        yield next(generation.generate_batches(*given, **settings))[:5]
         raise KeyboardInterrupt
 
     whole = tutee.distill(chat_teacher, cache_dir="other", **GIVEN).report["teacher_rows_computed"]
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(teachers, "generate", five_then_stop)
+        patch.setattr(teachers, "generate_batches", five_then_stop)
         tutee.distill(chat_teacher, **GIVEN)
     assert tutee.distill(chat_teacher, **GIVEN).report["teacher_rows_computed"] == whole - 5
 
@@ -96,7 +94,9 @@ def test_samples_are_at_most_the_stated_steps_old_and_their_temperature_stays_ou
 ):
     waiting, mixes, prepare, step_of = [], [], OnPolicy.prepare, OnPolicy.step_of
     monkeypatch.setattr(
-        OnPolicy, "prepare", lambda self, step: (prepare(self, step), waiting.append(list(self._ahead)))[0]
+        OnPolicy,
+        "prepare",
+        lambda self, step: (prepare(self, step), waiting.append(sorted(self._ahead.keys() - {step})))[0],
     )
     monkeypatch.setattr(OnPolicy, "step_of", lambda self, pairs, mix: mixes.append(mix) or step_of(self, pairs, mix))
     given = {"on_policy": 0.5, "rollout_steps": 4, "steps": 7, "sampling_temperature": 0.3, "validation_share": 0}

@@ -185,10 +185,10 @@ def test_an_interrupted_run_ends_at_the_same_weights(chat_teacher, monkeypatch, 
     given = GIVEN | extra | {"steps": 7, "checkpoint_seconds": 0}
     whole, step = tutee.distill(chat_teacher, **given), fit._Run.train_step
 
-    def fail_at_the_fourth(self, steps):
+    def fail_at_the_fourth(self):
         if self.history.step == 3:
             raise KeyboardInterrupt
-        step(self, steps)
+        step(self)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(fit._Run, "train_step", fail_at_the_fourth)

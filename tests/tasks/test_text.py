@@ -35,7 +35,10 @@ def test_batches_give_the_logits_and_gradients_of_each_row_alone(family, inputs)
     np.testing.assert_allclose(student.logits(inputs), expected.detach(), atol=2e-5)
     batches = student.encode(inputs).batches(np.arange(len(inputs)), None, training=True)
     loss = sum(student(batch).square().sum() for _, batch in batches)
-    ours, plain = (torch.autograd.grad(value, list(student.parameters())) for value in (loss, expected.square().sum()))
+    ours, plain = (
+        torch.autograd.grad(value, list(student.parameters()), materialize_grads=True)
+        for value in (loss, expected.square().sum())
+    )
     torch.testing.assert_close(ours, plain, atol=2e-3, rtol=1e-3)
 
 

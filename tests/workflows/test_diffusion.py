@@ -153,16 +153,19 @@ def test_without_data_the_teachers_samples_serve_and_are_drawn_once(image_teache
     assert "no FID" in str(first)
 
 
-def test_a_student_of_an_epsilon_teacher_first_learns_its_v():
+def test_a_student_of_an_epsilon_teacher_learns_v():
     result = tutee.distill(pixel_pipeline(), data=torch.rand(8, 3, 8, 8), **QUICK | {"checkpoint_seconds": 0})
     assert result.scheduler.config.prediction_type == "v_prediction"
-    schedule, z, places = Schedule(scheduler("epsilon")), torch.randn(4, 2), torch.arange(4)
-    x = target(denoiser(Exact("epsilon"), "epsilon"), z, places, grid := schedule.grid(4), None, Condition())
-    assert torch.allclose(
-        losses.as_prediction(x, z, grid.level(places, z), "v_prediction"),
-        Exact("v_prediction")(z, grid.times),
-        atol=1e-3,
-    )
+    given = {
+        "data": points(2000),
+        "sampling_steps": 4,
+        "teacher_steps": 8,
+        "steps": 300,
+        "learning_rate": 3e-3,
+        "quiet": True,
+    }
+    models = tutee.distill((Exact("epsilon"), scheduler("epsilon")), **given).report["models"]
+    assert models["student"]["score"] < 2 * models["control"]["score"]  # ε taken for v lands ten times as far
 
 
 @pytest.mark.parametrize("family", ["sd", "sdxl", "flux"])
@@ -173,7 +176,7 @@ def test_a_pipeline_that_reads_prompts(family):
     Path("prompts.txt").write_text("hot word\ncold <b>word</b>\nplease tell me\nnow\n")
     result = tutee.distill("teacher", data="prompts.txt", image_size=8, guidance_scale=2.5, out="out", **QUICK)
     report = json.loads(Path("out/report.json").read_text())
-    assert (report["guidance"], report["rows"]["train"]) == (None if family == "flux" else 2.5, 2)
+    assert (report["guidance"], report["rows"]["train"]) == (None if family == "flux" else 2.5, 3)
     assert "<b>word" not in Path("out/report.html").read_text()
     scope = {}
     exec(re.search(r"```python\n(.*)```", Path("out/README.md").read_text(), re.S)[1].replace('"."', '"out"'), scope)
@@ -199,3 +202,28 @@ def test_a_pipeline_that_reads_prompts(family):
 def test_mistakes_are_named(given, message):
     with pytest.raises(TuteeError, match=message):
         tutee.distill(pixel_pipeline(), **QUICK | given)
+
+
+def test_a_stage_that_is_distilled_again_goes_on_from_its_steps_without_a_second_guidance():
+    given = QUICK | {"data": ["hot", "cold", "now"], "image_size": 8}
+    first = tutee.distill(latent_pipeline("sd"), **given).stages[4]
+    again = tutee.distill(first, **given | {"teacher_steps": None})
+    assert (again.recipe["teacher_steps"], again.report["guidance"]) == (4, None)
+
+
+def test_the_card_samples_a_flow_with_classes():
+    tutee.distill(pixel_pipeline("flow", classes=3), out="out", **QUICK)
+    exec(
+        re.search(r"```python\n(.*)```", Path("out/README.md").read_text(), re.S)[1].replace('"."', '"out"'),
+        scope := {},
+    )
+    assert scope["z"].shape == (1, 3, 8, 8)
+
+
+def test_an_epsilon_teacher_that_ends_in_pure_noise_is_clipped_as_its_scheduler_says():
+    from diffusers import DDPMScheduler
+
+    assert Schedule(scheduler("epsilon")).clip is None
+    assert Schedule(DDPMScheduler(beta_schedule="squaredcos_cap_v2")).clip == 1
+    with pytest.raises(TuteeError, match="ends in pure noise"):
+        Schedule(DDPMScheduler(beta_schedule="squaredcos_cap_v2", clip_sample=False))

@@ -215,3 +215,32 @@ def test_a_transformers_exit_loads_in_plain_transformers(family):
 def test_mistakes_are_named(teacher, given, message):
     with pytest.raises(TuteeError, match=message):
         tutee.distill(teacher, **{"student": Residual(), "data": blobs(100), "steps": 1} | given)
+
+
+def test_an_exit_shares_an_inner_parameter_and_not_the_answer_of_a_layer_that_is_used_twice():
+    class Twice(Residual):
+        def __init__(self):
+            super().__init__()
+            self.shift, self.again = nn.Parameter(torch.randn(16)), nn.PReLU()
+
+        def forward(self, x):
+            x = self.again(self.first(x) + self.shift)
+            for block in self.blocks:
+                x = x + block(x)
+            return self.last(self.again(x))
+
+    model, x = nn.Sequential(Twice()), torch.randn(3, 8)
+    early = Stack(model, "twice").exit(1, lambda own: own(x))
+    assert early[0].shift is model[0].shift
+    assert torch.allclose(Exits([early, model])(x), torch.stack([early(x), model(x)]))
+
+
+def test_views_suit_a_model_that_calls_view_and_a_backbone_may_end_in_a_map():
+    class Viewing(nn.Conv2d):
+        def forward(self, x):
+            return super().forward(x).view(len(x), -1, 1, 1)
+
+    assert (
+        tutee.distill("ema", Viewing(3, 2, 3), data=torch.rand(30, 3, 5, 5), steps=2, quiet=True).report["method"]
+        == "dino"
+    )

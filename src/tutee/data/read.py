@@ -21,7 +21,6 @@ from tutee.data.images import Picture, folder_pictures
 from tutee.data.objects import ObjectReader, is_chat
 from tutee.data.source import Source, image_source, label_list
 from tutee.data.words import is_conll, parse_conll
-from tutee.data.workbook import sheet_text
 from tutee.errors import TuteeError, cause, counted, listed
 from tutee.files import read_parts, read_text, refuse_null_bytes
 
@@ -107,6 +106,8 @@ class Reader(ObjectReader):
                 raise TuteeError(f"{name} cannot be read as {suffix[1:]} ({cause(error)}).") from None
             return self._object(loaded, name)
         if suffix == ".xlsx":
+            from tutee.data.workbook import sheet_text
+
             return next(self._delimited(partial(StringIO, sheet_text(path, self.expected)), name, ","))
         text = read_text(path)
         refuse_null_bytes(text, path)

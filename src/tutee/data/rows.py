@@ -129,7 +129,8 @@ class Rows:
     def _streamed(self, role: str, first: Source, spool: Spool[list[str]]) -> list[_Part]:
         """Of each part only the labels and the groups stay in memory. In JSON Lines, a part may lack any column."""
         wanted, parts, seen = self.wanted, list[_Part](), set[str]()
-        named = [name for name in (wanted.label_column, wanted.group_column) if name]
+        named = given = [name for name in (wanted.label_column, wanted.group_column) if name]
+        passed_over = set[Any]()
         for source in chain([first], first.rest or ()):
             frame = source.content
             assert isinstance(frame, pd.DataFrame)
@@ -139,13 +140,25 @@ class Rows:
                 **{n: None for n in needed if Columns(frame, source.name).find(n) is None}
             )
             part, columns = self._select(role, source), Columns(frame, source.name)
+            if part.label_column in passed_over:
+                raise TuteeError(
+                    f"Only parts of the column {part.label_column} of {source.name} hold classes. Choose with "
+                    f"--label-column."
+                )
+            if part.label_column is None:
+                passed_over |= {
+                    name for name, cells in frame.items() if (cells.notna() & (cells.astype(str) != "")).any()
+                }
+            elif not self.wanted.label_column:  # the first choice holds for the whole file
+                self.wanted, named = replace(wanted, label_column=part.label_column), [*named, part.label_column]
             assert isinstance(part.inputs, Texts)
             self.notes += source.notes
             kept = [part.label_column, *map(columns.find, named), *self._flag_columns(columns, wanted.classes)]
             source.content = frame[[name for name in dict.fromkeys(kept) if name is not None]].map(_interned)
             source.lines = source.lines and array("q", source.lines)
             parts.append(replace(part, inputs=Texts(SpooledTexts.holding(spool, part.inputs.values))))
-        needed = named if role == "data" else [] if role == "unlabelled" else named[: bool(wanted.label_column)]
+        self.wanted = wanted
+        needed = given if role == "data" else [] if role == "unlabelled" else given[: bool(wanted.label_column)]
         if lacking := [name for name in needed if name not in seen]:
             raise TuteeError(f"{first.name} has no column {lacking[0]}.")
         return parts

@@ -11,7 +11,7 @@ from torch.nn import functional
 from tutee.data.inputs import Inputs, Table, Tensors, Texts, uniform
 from tutee.errors import TuteeError
 
-MILD_AREA, STRONG_AREA, SHIFT, STRETCH, JITTER = 0.9, 0.5, 0.1, 0.2, 0.4
+MILD_AREA, STRONG_AREA, SHIFT, STRETCH, JITTER = 0.9, 0.7, 0.03, 0.2, 0.4
 SMALL_SIDE, LARGE_AREA = 64, 0.25
 SWAPPED_SHARE = 0.2
 
@@ -33,7 +33,7 @@ def of_pixels(images: Tensor, seeds: np.ndarray, strong: bool, flip: bool) -> Te
     grid = functional.affine_grid(
         torch.stack([width, zero, across, zero, height, down], 1).view(-1, 2, 3), list(images.shape), False
     )
-    images = functional.grid_sample(images, grid, padding_mode="border", align_corners=False)
+    given, images = images, functional.grid_sample(images, grid, padding_mode="border", align_corners=False)
     if strong:
         light, contrast, grey, hide, left, top = (
             own.view(-1, 1, 1, 1) for own in (light, contrast, grey, hide, left, top)
@@ -45,7 +45,7 @@ def of_pixels(images: Tensor, seeds: np.ndarray, strong: bool, flip: bool) -> Te
         rows, columns = (torch.linspace(0, 1, size, device=images.device) for size in images.shape[2:])
         hidden = ((rows[:, None] - top).abs() < 0.2) & ((columns - left).abs() < 0.2) & (hide < 0.5)
         images = torch.where(hidden, mean, images)
-    return images.clone(memory_format=torch.channels_last)
+    return torch.empty_like(given).copy_(images)  # laid out in memory as the model is known to take them
 
 
 def of_rows(inputs: Inputs) -> Callable[[np.ndarray, np.ndarray], Inputs]:

@@ -2,10 +2,14 @@
 
 import csv
 import io
+import re
 import warnings
 import zipfile
 from pathlib import Path
 from typing import Any
+
+from openpyxl import load_workbook
+from openpyxl.utils.escape import unescape
 
 from tutee.data.delimited import TITLE_ROWS, plain_name
 from tutee.errors import TuteeError, cause, listed
@@ -13,17 +17,26 @@ from tutee.errors import TuteeError, cause, listed
 MAX_UNPACKED = 1 << 30
 
 
+UNSAVED_FORMULA = re.compile(rb'<c r="(\w+)"(?![^>]*t="str")[^>]*><f[^>]*>[^<]*</f>(?:<v ?/>|<v></v>)?</c>')
+
+
 def _cell(value: Any) -> Any:
+    if isinstance(value, str):
+        return unescape(value).replace("\r\n", "\n") if "_x" in value else value
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 1e15 else value
 
 
 def _sheets(path: Path) -> dict[str, list[tuple[Any, ...]]]:
     """The visible ones that hold anything. A formula gives the value that was saved with it."""
-    from openpyxl import load_workbook
-
     with zipfile.ZipFile(path) as archive:
         if sum(part.file_size for part in archive.infolist()) > MAX_UNPACKED:
             raise TuteeError(f"{path} unpacks to more than 1 GB. Save it as CSV.")
+        for part in (name for name in archive.namelist() if name.startswith("xl/worksheets/")):
+            if cell := UNSAVED_FORMULA.search(archive.read(part)):
+                raise TuteeError(
+                    f"{path} has a formula without its value in {cell[1].decode()}. Open it in a spreadsheet, and "
+                    f"save it."
+                )
     with warnings.catch_warnings(action="ignore"), path.open("rb") as file:
         sheets = [
             own

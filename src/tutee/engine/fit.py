@@ -205,7 +205,7 @@ class _Run:
 
     def _in_smaller_passes(self, step: Step) -> Step:
         rows = min(self.objective.max_rows or step.rows, step.rows)
-        if rows <= 1 or self.sharded:
+        if rows <= 1 or self.sharded or processes.in_lockstep():
             remedy = "Lower --micro-batch-size." if rows > 1 else "Lower --max-length, or take a smaller student."
             raise TuteeError(f"The device has run out of memory on {counted(rows, 'row')}. {remedy}")
         self.updater.forget_gradients()
@@ -278,7 +278,8 @@ class _Run:
             "weights": in_full(weights) if self.sharded else weights,
             "history": asdict(self.history),
         }
-        if processes.is_first() and not all(own.sum().isfinite() for own in state["weights"].values() if own.ndim > 1):
+        trained = (state["weights"][name] for name, own in self.objective.named_parameters() if own.requires_grad)
+        if processes.is_first() and not all(own.sum().isfinite() for own in trained):
             raise self._diverged()  # the last update shows in no loss yet, and must not replace a good checkpoint
         if self.history.finished:
             return state

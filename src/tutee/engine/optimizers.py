@@ -91,7 +91,8 @@ class Updater:
             return
         if groups:
             adam = torch.optim.Adam if recipe.optimizer == "adam" else torch.optim.AdamW
-            self.optimizers.append(adam(groups, recipe.learning_rate, fused=True))
+            # On MPS the fused kernel of older torch ignores the clipping.
+            self.optimizers.append(adam(groups, recipe.learning_rate, fused=not self.dense[0].is_mps))
         if self.sparse:
             self.optimizers.append(torch.optim.SparseAdam(self.sparse, recipe.learning_rate))
 
@@ -119,14 +120,15 @@ class Updater:
         """Once a step, after all passes. So a process may have no rows, or split its own further, by itself."""
         parameters = [*self.dense, *self.sparse]
         reached = [n for n, total in enumerate(processes.summed(p.grad is not None for p in parameters)) if total]
-        gradients = []
+        gradients = {}
         for number in reached:
-            own = parameters[number].grad
-            if number >= len(self.dense):
-                own = (torch.zeros_like(parameters[number]).to_sparse(1) if own is None else own).coalesce()
-            gradients.append(torch.zeros_like(parameters[number]) if own is None else own)
-            parameters[number].grad = gradients[-1]
-        processes.add_up(gradients)
+            parameter = parameters[number]
+            own = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            # Only gloo adds sparse tensors.
+            gradients[parameter] = own if number < len(self.dense) else own.to_sparse(1).coalesce().cpu()
+        processes.add_up(list(gradients.values()))
+        for parameter, total in gradients.items():
+            parameter.grad = total.to(parameter.device)
 
     def _excess_norm(self) -> Tensor:
         """How many times the whole gradient's norm exceeds the limit; at least 1."""

@@ -29,6 +29,7 @@ class Denoiser:
     prediction: str
     arithmetic: Arithmetic
     guidance: float | None = None
+    clip: float | None = None
 
     def output(self, z: Tensor, times: Tensor, condition: Condition) -> Tensor:
         times = sent(times, z.device)
@@ -42,7 +43,8 @@ class Denoiser:
         """Only the network runs in lower precision."""
         with self.arithmetic.active():
             output = self.output(z, times, condition)
-        return denoised(output, z, level, self.prediction)
+        x = denoised(output, z, level, self.prediction)
+        return x if self.clip is None else x.clamp(-self.clip, self.clip)
 
     def sample(self, z: Tensor, grid: Grid, condition: Condition) -> Tensor:
         for place in torch.arange(len(grid))[:, None].expand(-1, len(z)):

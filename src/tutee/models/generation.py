@@ -20,7 +20,7 @@ from tutee.losses import Head, draw_tokens
 from tutee.models import hub
 from tutee.models.decoders import decoder
 from tutee.models.dialect import Dialect
-from tutee.models.hardware import cast_for_now, free_memory, within_memory
+from tutee.models.hardware import cast_for_now, memory_for_batches, within_memory
 from tutee.models.language import LanguageModel
 from tutee.options import SEQ2SEQ
 
@@ -122,7 +122,7 @@ def generate_batches(
 
 def batch_limits(model: LanguageModel) -> tuple[int, int]:
     max_rows, max_tokens = CPU_BATCH if model.device.type == "cpu" else GPU_BATCH
-    return max_rows, min(max_tokens, max(1, free_memory(model.device) // 3 // _cache_bytes(model)))
+    return max_rows, min(max_tokens, max(1, memory_for_batches(model.device) // 3 // _cache_bytes(model)))
 
 
 def _cache_bytes(model: LanguageModel) -> int:

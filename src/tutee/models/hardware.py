@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from tutee import processes
 from tutee.errors import TuteeError, cause
 
 # Under this many parameters a step is all overhead, and casts or rerouting only add to it.
@@ -28,7 +29,9 @@ Value = TypeVar("Value")
 
 def choose_device(name: str) -> torch.device:
     if name == "auto":
-        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+        found = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+        # A new thread starts on the first GPU, so each process's must be named.
+        return found if processes.count() == 1 else torch.empty(0, device=found).device
     try:
         return torch.empty(0, device=name).device
     except (RuntimeError, AssertionError, ImportError) as error:
@@ -65,6 +68,18 @@ def is_out_of_memory(error: BaseException) -> bool:
     )
 
 
+@contextmanager
+def naming_memory() -> Iterator[None]:
+    """For what no smaller batch helps, such as the optimiser's moments."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        remedy = "Take a smaller student, or for a language model --lora or --shard."
+        raise TuteeError(f"The device has run out of memory ({cause(error)}). {remedy}") from None
+
+
 def within_memory(
     groups: Iterable[np.ndarray], run: Callable[[np.ndarray], Value]
 ) -> Iterator[tuple[np.ndarray, Value]]:
@@ -78,6 +93,10 @@ def within_memory(
             result = []
         if result:
             yield group, result[0]
+        elif processes.in_lockstep():
+            raise TuteeError(
+                "The device has run out of memory beside a sharded teacher. Lower --micro-batch-size or --max-length."
+            )
         elif len(group) > 1:
             release_memory()
             yield from within_memory(np.array_split(group, 2), run)
@@ -185,6 +204,11 @@ def forwarding(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]
 
 def free_memory(device: torch.device) -> int:
     return psutil.virtual_memory().available if device.type != "cuda" else torch.cuda.mem_get_info(device)[0]
+
+
+def memory_for_batches(device: torch.device) -> int:
+    """On the CPU it does not depend on what else runs, so neither do the batches and their last digits."""
+    return psutil.virtual_memory().total // 2 // processes.count() if device.type == "cpu" else free_memory(device)
 
 
 def release_memory() -> None:

@@ -10,6 +10,7 @@ from tutee.errors import TuteeError
 from tutee.losses import Level
 from tutee.models.hardware import sent
 
+LEAST_SIGNAL = 1e-6
 KNOWN_BETAS = ("linear", "scaled_linear", "squaredcos_cap_v2")
 
 
@@ -45,6 +46,14 @@ class Schedule:
             )
         self.prediction: str = "flow" if flows else self.config.get("prediction_type", "epsilon")
         self.betas = None if flows else scheduler.betas.tolist()
+        # Where next to no signal is left, an x that is worked out from ε is mostly error, and only clipping holds it.
+        blind = self.prediction == "epsilon" and float(scheduler.alphas_cumprod[-1]) < LEAST_SIGNAL
+        self.clip = self.config.get("clip_sample_range", 1.0) if blind else None
+        if blind and not self.config.get("clip_sample"):
+            raise TuteeError(
+                "The teacher predicts ε on a schedule that ends in pure noise, where that says nothing of x. Give "
+                "its scheduler clip_sample=True."
+            )
         # At few steps, an x that is worked out from ε magnifies every error.
         self.student_prediction = "v_prediction" if self.prediction == "epsilon" else self.prediction
 

@@ -24,21 +24,23 @@ class Exits(nn.Module):
 
     @contextmanager
     def _once(self) -> Iterator[Callable[[], None]]:
-        """Yield a function that starts the next exit, which gets what the shared layers gave the one before."""
-        outputs: dict[nn.Module, list[Any]] = {module: [] for module in self._shared}
-        calls = dict.fromkeys(self._shared, 0)
+        """Yield a function that starts the next exit, which gets what each shared layer first gave the one before."""
+        outputs: dict[nn.Module, Any] = {}
+        called: set[nn.Module] = set()
 
         def remembered(module: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            if calls[module] == len(outputs[module]):
-                outputs[module].append(forward(*args, **kwargs))
-            calls[module] += 1
-            output = outputs[module][calls[module] - 1]
-            return output.clone() if isinstance(output, Tensor) else output  # the next layer may work in place
+            if module in called:  # it is used again, perhaps after the exits have parted
+                return forward(*args, **kwargs)
+            called.add(module)
+            if module not in outputs:
+                outputs[module] = forward(*args, **kwargs)
+            # The next layer may work in place.
+            return outputs[module].clone() if isinstance(outputs[module], Tensor) else outputs[module]
 
         with ExitStack() as undo:
             for module in self._shared:
                 undo.enter_context(forwarding(module, partial(remembered, module, module.forward)))
-            yield lambda: calls.update(dict.fromkeys(calls, 0))
+            yield called.clear
 
     def forward(self, batch: Any) -> Tensor:
         """(exits, rows, classes)."""

@@ -31,14 +31,10 @@ def noise(shape: Sequence[int], seeds: Sequence[Sequence[int]]) -> Tensor:
     )
 
 
-def target(
-    teacher: Denoiser, z: Tensor, places: Tensor, grid: Grid, finer: Grid | None, condition: Condition
-) -> Tensor:
-    """The x to predict. Without a `finer` grid it is the teacher's own, for a student that predicts in another form."""
+def target(teacher: Denoiser, z: Tensor, places: Tensor, grid: Grid, finer: Grid, condition: Condition) -> Tensor:
+    """The x to predict."""
     start, end = grid.level(places, z), grid.level(places + 1, z)
     x = teacher.x(z, grid.times[places], start, condition)
-    if finer is None:
-        return x
     middle = finer.level(2 * places + 1, z)
     halfway = ddim_step(x, z, start, middle)
     x = teacher.x(halfway, finer.times[2 * places + 1], middle, condition)
@@ -50,7 +46,7 @@ class Progressive(Objective):
         self,
         student: Denoiser,
         teacher: Denoiser,
-        grids: tuple[Grid, Grid | None],
+        grids: tuple[Grid, Grid],
         rows: Callable[[np.ndarray], tuple[Tensor, Condition]],
         stream: Stream,
     ) -> None:

@@ -201,7 +201,8 @@ class TrainOptions(DecodingOptions, ScoringOptions):
     )
     shard: Literal["student", "teacher", "both"] | None = option(
         None,
-        "What is too large for one device, and is spread over the processes with FSDP2.",
+        "What is spread over the processes with FSDP2: a teacher too large for one device, or a student too large to "
+        "train on one.",
         case.WITH_LANGUAGE,
         changes_result=False,
     )

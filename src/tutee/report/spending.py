@@ -18,7 +18,9 @@ def spent(report: Figures) -> str:
     cost = "" if api["cost"] is None else f", which cost {_money(api['cost'])}"
     if not api["requests"]:
         return "The API got no request."
-    return f"The API got {counted(api['requests'], 'request')}, with {_tokens(api)}{cost}."
+    limited = f"Its rate limit turned {api['turned_away']:,} away; a lower --concurrency would spare those."
+    sent = f"The API got {counted(api['requests'], 'request')}, with {_tokens(api)}{cost}."
+    return " ".join([sent, *[limited] * bool(api["turned_away"]), *api["notes"]])
 
 
 def left_out(report: Figures) -> str:

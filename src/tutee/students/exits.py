@@ -86,11 +86,14 @@ class Stack:
                     f"{self.name} does not run with only {blocks} of its blocks ({cause(error.__cause__ or error)})."
                 ) from error
         done = order[: 1 + max(n for n, path in enumerate(order) if model.get_submodule(path) is last)]
+        again = set(order[len(done) :])  # such as one activation that also serves the head
         for path in (path for path in reversed(done) if path != self.path):
-            if model.get_submodule(path) is not (shared := self.model.get_submodule(path)):
+            shared = self.model.get_submodule(path)
+            if model.get_submodule(path) is not shared and (path not in again or _size(shared)):
                 model.set_submodule(path, shared)
-        for name, parameter in self.model.named_parameters(recurse=False):  # such as a class token
-            setattr(model, name, parameter)
+        for depth in range(self.path.count(".") + 2):  # what the modules around the stack hold, such as a class token
+            own, whole = (root.get_submodule(".".join(self.path.split(".")[:depth])) for root in (model, self.model))
+            own._parameters.update(whole._parameters)
         return model
 
 

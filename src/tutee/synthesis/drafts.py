@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from tutee.data.dialogues import Turn
-from tutee.teachers.chat import FAILED, Reply
+from tutee.teachers.chat import FAILED, REJECTED, Reply
 
 MALFORMED = "malformed"
 PREAMBLE = re.compile(
-    r"(?:(?:sure|certainly|of course|okay)\b[^\n]{0,80}[.!:]\s+)?"
-    r"(?:(?:here(?:'s|’s| is| are)|below is)\b[^\n]{0,200}:[ \t]*\n\s*)?",
+    r"(?:(?:sure|certainly|of course|okay)[,.!]\s+)?(?:here(?:'s|’s| is| are)|below is)\b[^\n]{0,200}:[ \t]*\n\s*"
+    r"|(?:sure|certainly)[.!]\s+",
     re.IGNORECASE,
 )
 
@@ -38,7 +38,7 @@ class Draft:
             self.flaw, self.detail = flaw, detail
 
     def take(self, reply: Reply, skipped: Sequence[str]) -> None:
-        failed = reply.ending == FAILED
+        failed = reply.ending in (FAILED, REJECTED)
         self.text = "" if failed else reply.text.strip()
         self.reject(None if reply.flaw in skipped and self.text else reply.flaw, reply.text if failed else None)
 

@@ -7,7 +7,7 @@ from scipy.special import softmax
 
 from tutee.data.inputs import Texts
 from tutee.synthesis.drafts import Draft
-from tutee.synthesis.filters import JUDGE
+from tutee.synthesis.filters import JUDGE, UNJUDGED
 from tutee.teachers.chat import NOT_ASKED
 from tutee.teachers.prompted import Question
 
@@ -29,7 +29,7 @@ def judge(
     """`flaws` say which drafts the judge gave no score."""
     for draft, flaw in zip(drafts, flaws, strict=True):
         if flaw:
-            draft.reject(NOT_ASKED if flaw == NOT_ASKED else JUDGE, f"the judge gave no score: {flaw}")
+            draft.reject(NOT_ASKED if flaw == NOT_ASKED else UNJUDGED, f"the judge gave no score: {flaw}")
     if scored := [draft for draft in drafts if not draft.flaw]:
         for draft, score in zip(scored, softmax(logits_of(shown(scored)), 1) @ np.arange(1, 6), strict=True):
             draft.origin["score"] = round(float(score), 2)

@@ -121,8 +121,8 @@ def items(given: Any, option: str) -> list[str]:
     return found
 
 
-def evaluation_texts(given: Any) -> list[str]:
-    """Every text of every column, so that none has to be named."""
+def evaluation_texts(given: Any) -> list[tuple[str, str]]:
+    """Every text of every column, so that none has to be named: whole, and without its column's template."""
     columns: dict[Any, list[str]] = defaultdict(list)
 
     def collect(name: Any, cell: Any) -> None:
@@ -140,7 +140,7 @@ def evaluation_texts(given: Any) -> list[str]:
             collect(name, cells.tolist())
     if not columns:
         raise TuteeError("--eval-data holds no text.")
-    return [text for texts in columns.values() for text in without_template(texts)]
+    return [pair for texts in columns.values() for pair in zip(texts, without_template(texts), strict=True)]
 
 
 def json_line(row: dict[str, Any]) -> str:

@@ -12,7 +12,7 @@ from rapidfuzz.distance import Indel
 
 from tutee.errors import shorten
 from tutee.synthesis.drafts import MALFORMED, Draft
-from tutee.teachers.chat import CUT_OFF, ENDED, FAILED, NOT_ASKED, Chat, Reply, Request, said
+from tutee.teachers.chat import CUT_OFF, ENDED, NOT_ASKED, Chat, Reply, Request, said
 from tutee.text_metrics import WORD
 
 SHOWN, SHOWN_NEW, ASKED, FIRST_GENERATION = 8, 2, 4, 16
@@ -81,7 +81,7 @@ class SelfInstruct:
             tasks = listed_tasks(reply) if reply.ending in (ENDED, CUT_OFF) else []
             self._waiting += [self._checked(Draft(said(task), dict(origin), own_words=task)) for task in tasks]
             if not tasks:
-                flaw = FAILED if reply.ending == FAILED else reply.flaw or MALFORMED
+                flaw = reply.flaw or MALFORMED
                 self._waiting.append(Draft((), origin, reply.text, flaw=flaw, detail="no numbered list of tasks"))
         if self._asked == generation_ends:
             self._shown = self._tasks[len(self.seeds) :]

@@ -24,7 +24,7 @@ First answer: {draft}
 
 Criticism: {critique}
 
-Rewrite the first answer so that it answers the request and keeps to all of these rules:
+Rewrite the first answer so that it answers the request correctly and keeps to all of these rules:
 {principles}
 
 Write only the new answer."""

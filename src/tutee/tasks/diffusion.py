@@ -1,7 +1,6 @@
 """Diffusion models of pixels or plain tensors: how each is called, shown and saved."""
 
 import copy
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from pathlib import Path
@@ -18,6 +17,8 @@ from tutee.models.denoiser import Condition
 from tutee.models.hardware import is_out_of_memory, sent
 from tutee.models.schedules import Schedule
 
+SAMPLING = "_tutee_sampling"
+
 
 class Diffusion(ABC):
     """A row's `subject` is what it is conditioned on: a class, a prompt, or a number for its tensors."""
@@ -28,6 +29,19 @@ class Diffusion(ABC):
     def __init__(self, network: Any, scheduler: Any, name: str, device: torch.device) -> None:
         self.network, self.name, self.device = network.to(device).eval(), name, device
         self.schedule = Schedule(scheduler)
+        self.sampling: dict[str, Any] = (
+            dict(getattr(network, "config", {})).get(SAMPLING, {}) if hasattr(network, "register_to_config") else {}
+        )
+        """Of an earlier student: the arguments that it must be sampled with."""
+
+    def settings(self, steps: int) -> dict[str, Any]:
+        return {"num_inference_steps": steps}
+
+    def marked(self, network: Any, steps: int) -> nn.Module:
+        """diffusers saves no number of steps, so the student's config gets it."""
+        if hasattr(network, "register_to_config"):
+            network.register_to_config(**{SAMPLING: self.settings(steps)})
+        return network
 
     @abstractmethod
     def condition(self, subjects: np.ndarray) -> Condition: ...
@@ -75,6 +89,12 @@ class PixelPipeline(Diffusion):
         self.shape = (config.in_channels, *((size, size) if isinstance(size, int) else size))
         self.classes: int | None = config.num_class_embeds
         self.network.to(memory_format=torch.channels_last)
+        if self.shape[1] == self.shape[2]:
+            self.network.register_to_config(sample_size=self.shape[1])
+        # ConsistencyModelPipeline is the one that takes classes, and it knows neither flows nor oblong images.
+        self._takes_classes = (
+            bool(self.classes) and self.schedule.prediction != "flow" and self.shape[1] == self.shape[2]
+        )
 
     def condition(self, subjects: np.ndarray) -> Condition:
         return Condition(sent(subjects, self.device) if self.classes else None)
@@ -85,11 +105,21 @@ class PixelPipeline(Diffusion):
     def whole(self, network: Any, steps: int) -> Any:
         from diffusers import ConsistencyModelPipeline, DDPMPipeline
 
-        # DDPMPipeline takes no classes, and DDIMPipeline replaces any scheduler with its own.
-        kind = ConsistencyModelPipeline if self.classes else DDPMPipeline
+        # DDIMPipeline would replace the scheduler with its own.
+        kind = ConsistencyModelPipeline if self._takes_classes else DDPMPipeline
         return kind(copy.deepcopy(network).to(memory_format=torch.contiguous_format), self.schedule.scheduler(steps))
 
     def usage(self, steps: int) -> str:
+        if self.classes and not self._takes_classes:
+            opening = (
+                "from diffusers import DiffusionPipeline\n\npipeline = DiffusionPipeline.from_pretrained(folder)\n"
+            )
+            return _loop(
+                f"{opening}model, scheduler = pipeline.unet, pipeline.scheduler",
+                steps,
+                self.shape,
+                ", torch.tensor([0]))[0]",
+            )
         return (
             "from diffusers import DiffusionPipeline\n\n"
             "pipeline = DiffusionPipeline.from_pretrained(folder)\n"
@@ -101,6 +131,7 @@ class PlainDenoiser(Diffusion):
     """Called as `module(z, t)`, `module(z, t, condition)` or `module(z, t, **condition)`."""
 
     conditions: Any = None
+    _wraps_output = False
 
     def condition(self, subjects: np.ndarray) -> Condition:
         return Condition(tree_map_only(Tensor, lambda own: sent(own[subjects], self.device), self.conditions))
@@ -119,7 +150,8 @@ class PlainDenoiser(Diffusion):
                 f"{self.name} cannot be called with samples of the shape {tuple(z.shape)}, times and the data's "
                 f"conditions ({cause(error)})."
             ) from error
-        output = output if isinstance(output, Tensor) else output[0]
+        self._wraps_output = not isinstance(output, Tensor)
+        output = output[0] if self._wraps_output else output
         if output.shape != z.shape:
             raise TuteeError(
                 f"{self.name} turns the shape {tuple(z.shape)} into {tuple(output.shape)}. A denoiser keeps it."
@@ -139,12 +171,21 @@ class PlainDenoiser(Diffusion):
         return save_file(weights, folder / "model.safetensors")
 
     def usage(self, steps: int) -> str:
-        return (
-            f"import torch\nfrom diffusers import {(kind := type(self.schedule.scheduler(steps)).__name__)}\n\n"
+        kind, given = type(self.schedule.scheduler(steps)).__name__, self.conditions
+        opening = (
+            f"from diffusers import {kind}\n\n"
             "model = ...  # build the denoiser as for training, and load the safetensors file into it\n"
-            f"scheduler = {kind}.from_pretrained(folder)\n"
-            f"scheduler.set_timesteps({steps})\n"
-            f"z = torch.randn({json.dumps([1, *self.shape])})\n"
-            "for t in scheduler.timesteps:\n"
-            "    z = scheduler.step(model(z, t[None]), t, z).prev_sample"
+            f"scheduler = {kind}.from_pretrained(folder)"
         )
+        condition = "" if given is None else ", **condition" if isinstance(given, Mapping) else ", condition"
+        return _loop(opening, steps, self.shape, f"{condition}){'[0]' * self._wraps_output}")
+
+
+def _loop(opening: str, steps: int, shape: tuple[int, ...], closing: str) -> str:
+    return (
+        f"import torch\n{opening}\n"
+        f"scheduler.set_timesteps({steps})\n"
+        f"z = torch.randn({[1, *shape]})\n"
+        "for t in scheduler.timesteps:\n"
+        f"    z = scheduler.step(model(z, t[None]{closing}, t, z).prev_sample"
+    )

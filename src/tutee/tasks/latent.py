@@ -34,7 +34,7 @@ class LatentPipeline(Diffusion):
         accepted = inspect.signature(pipeline.__call__).parameters
         if not accepted.keys() >= {"guidance_scale", "latents", "callback_on_step_end"} or "image" in accepted:
             raise TuteeError(f"{name} is a {type(pipeline).__name__}. Tutee distils pipelines from text to one image.")
-        self.scale = accepted["guidance_scale"].default if scale is None else scale
+        self.scale = self.sampling.get("guidance_scale", accepted["guidance_scale"].default) if scale is None else scale
         self.size = {"height": side, "width": side} if side else {}
         pipeline.scheduler = self.schedule.scheduler(2)
         self._kept: dict[str, Condition] = {}
@@ -132,12 +132,11 @@ class LatentPipeline(Diffusion):
         network.save_pretrained(folder / self.part)
         return self.schedule.scheduler(steps).save_pretrained(folder / "scheduler")
 
+    def settings(self, steps: int) -> dict[str, Any]:
+        return super().settings(steps) | {"guidance_scale": self.scale if self.guidance is None else 1.0, **self.size}
+
     def usage(self, steps: int) -> str:
-        settings = {
-            "num_inference_steps": steps,
-            "guidance_scale": self.scale if self.guidance is None else 1.0,
-            **self.size,
-        }
+        settings = self.settings(steps)
         return (
             "from diffusers import DiffusionPipeline\n\n"
             "pipeline = DiffusionPipeline.from_pretrained(folder)\n"

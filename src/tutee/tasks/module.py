@@ -111,6 +111,8 @@ class ModuleClassifier(Network):
             output = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", output)
         if not isinstance(output, Tensor):
             raise TuteeError(f"{self.name} returns neither logits nor something with .logits. Give --read-logits.")
+        if self.gives_vectors:
+            return output.flatten(1)
         if self.output == "logits" and not self.multi_label and output.shape[1:] in ((), (1,)):
             return nn.functional.pad(output.reshape(-1, 1), (1, 0))  # one logit, for the second of two classes
         return output

@@ -1,6 +1,7 @@
 """A chat model behind an API: many requests at once, each answer paid for once."""
 
 import json
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -13,13 +14,14 @@ from xxhash import xxh3_128_hexdigest
 from tutee import files, processes, progress
 from tutee.data.dialogues import Turn
 from tutee.errors import TuteeError, counted, listed, shorten
-from tutee.teachers.chat import CUT_OFF, ENDED, FAILED, NOT_ASKED, Chat, Reply, Request
+from tutee.teachers.chat import CUT_OFF, ENDED, FAILED, NOT_ASKED, REJECTED, Chat, Reply, Request
 from tutee.teachers.connection import Connection, Server
 from tutee.teachers.journal import HOLDS, Journal
 
 ATTEMPTS = 3
 HOPELESS_ROWS, FAILURES_IN_A_ROW = 20, 5
 """The rows without one usable answer, and the failures, after which no more is spent."""
+UNANSWERED = (FAILED, REJECTED, NOT_ASKED)
 GRACE_SECONDS = 10
 BYTES_A_TOKEN = 4
 
@@ -29,7 +31,9 @@ class ApiChat(Chat):
         self.server, self.concurrency, endpoint = server, concurrency, server.endpoint
         self.name = f"{endpoint.provider}:{endpoint.model}"
         self.journal = Journal.of(root, f"{server.url} {self.name}", "api")
-        self.bought, self.seconds, self._useful = 0, 0.0, False
+        self.bought, self.seconds, self.keeps_cut_off = 0, 0.0, False
+        self._wasted: dict[bool, float] = {False: 0, True: 0}
+        """The texts and the choices that were bought before a first usable one, after which it is minus infinity."""
         self._idle: list[Connection] = []
 
     def _attempts(self, request: Request) -> Iterator[tuple[str, Request]]:
@@ -47,7 +51,7 @@ class ApiChat(Chat):
         for key, attempt in self._attempts(request):
             stored = self.journal.get(key)
             reply = Reply(**stored) if stored else send(attempt)
-            if reply.ending in (FAILED, NOT_ASKED):
+            if reply.ending in UNANSWERED:
                 break
             if not stored:
                 self.journal.put(key, reply._asdict())
@@ -71,16 +75,22 @@ class ApiChat(Chat):
         keys = [next(self._attempts(request))[0] for request in requests]
         distinct = dict(zip(keys, requests, strict=True))
         replies = {key: self.stored(request) for key, request in distinct.items()}
-        self._useful = self._useful or any(_is_usable(distinct[key], reply) for key, reply in replies.items())
+        for key, reply in replies.items():
+            self._count(distinct[key], reply, bought=False)
         missing = {key: distinct[key] for key, reply in replies.items() if reply.ending == NOT_ASKED}
         if missing and not self.server.budget.exhausted:
             with files.writing(self.journal.folder):
                 self.journal.note(name=self.name, precision="api", paid=True, holds=HOLDS)
             replies |= self._buy(missing)
+            # An outage may have passed by now.
+            if again := {key: own for key, own in missing.items() if replies[key].ending == FAILED}:
+                replies |= {key: own for key, own in self._buy(again, stubborn=True).items() if own.ending != NOT_ASKED}
+            for trouble in list({own.text: None for own in replies.values() if own.ending in (FAILED, REJECTED)})[:3]:
+                progress.say(f"{self.name} did not answer a row: {trouble}")
         self.seconds += time.perf_counter() - began
         return [replies[key] for key in keys]
 
-    def _buy(self, missing: dict[str, Request]) -> dict[str, Reply]:
+    def _buy(self, missing: dict[str, Request], stubborn: bool = False) -> dict[str, Reply]:
         server, waiting, replies = self.server, iter(list(missing.items())), dict[str, Reply]()
         arrived: SimpleQueue[tuple[str, Reply] | Exception | None] = SimpleQueue()
         threads: list[Thread] = []
@@ -114,10 +124,11 @@ class ApiChat(Chat):
                         finished += 1
                         continue
                     key, reply = news
-                    replies[key], failures = reply, failures + 1 if reply.ending == FAILED else 0
-                    self.bought += reply.ending not in (FAILED, NOT_ASKED)
-                    self._useful = self._useful or _is_usable(missing[key], reply)
-                    self._refuse_waste(missing[key], reply, failures, len(missing))
+                    replies[key], failures = reply, failures + 1 if reply.ending in (FAILED, REJECTED) else 0
+                    self.bought += reply.ending not in UNANSWERED
+                    self._count(missing[key], reply, bought=True)
+                    if not stubborn:
+                        self._refuse_waste(missing[key], reply, failures, len(missing))
                     widen(self.concurrency if server.answered else 1)
                     advance(1)
         finally:
@@ -127,13 +138,20 @@ class ApiChat(Chat):
                 thread.join(max(0, deadline - time.monotonic()))
         return replies
 
+    def _count(self, request: Request, reply: Reply, bought: bool) -> None:
+        usable = reply.chances if request.choices else not reply.flaw or (reply.text and self.keeps_cut_off)
+        self._wasted[bool(request.choices)] += -math.inf if usable else bought and reply.ending not in UNANSWERED
+
     def _refuse_waste(self, request: Request, reply: Reply, failures: int, asked: int) -> None:
-        if failures >= (FAILURES_IN_A_ROW if self.server.answered else min(asked, 2)):
+        wasted = self._wasted[bool(request.choices)]
+        # Once such requests are known to work, one that is rejected is so for its own row, and costs nothing.
+        tolerated = wasted < 0 and (reply.ending == REJECTED or asked < FAILURES_IN_A_ROW)
+        if not tolerated and failures >= (FAILURES_IN_A_ROW if self.server.answered else min(asked, 2)):
             raise TuteeError(
                 f"{self.name} failed on {counted(failures, 'request')} in a row ({reply.text}). "
                 "All answers so far are kept, and the same command goes on from here."
             )
-        if not self._useful and self.bought >= HOPELESS_ROWS and reply.ending not in (FAILED, NOT_ASKED):
+        if wasted >= HOPELESS_ROWS and reply.ending not in UNANSWERED:
             if reply.ending == CUT_OFF:
                 remedy = "Raise --max-new-tokens: a model that reasons first needs far more than its answer."
             else:
@@ -144,7 +162,7 @@ class ApiChat(Chat):
                 )
             last = repr(shorten(reply.text, 200)) if reply.ending == ENDED else reply.ending
             raise TuteeError(
-                f"None of the first {self.bought} answers of {self.name} can be used; the last is {last}. {remedy}"
+                f"None of the first {wasted} answers of {self.name} can be used; the last is {last}. {remedy}"
             )
 
     def usual_tokens(self, request: Request) -> tuple[float, float]:

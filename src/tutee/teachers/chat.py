@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 from tutee.data.dialogues import Turn
 
 ENDED, CUT_OFF, REFUSED, EMPTY, FAILED, NOT_ASKED = "ended", "cut-off", "refused", "empty", "failed", "not asked"
-OUTSIDE = "outside the labels"
+REJECTED, OUTSIDE = "not accepted", "outside the labels"
 _UNABLE = r"i(?: (?:can ?not|can't|won't|will not|must decline)|(?: am|'m) (?:not able|unable) to)"
-_LACKS = r"i(?:'m| do not| don't)? (?:have (?:access|the (?:cap)?ability|real-time|personal)|not (?:capable|equipped))"
+_LACKS = r"i(?: (?:do not|don't) have (?:access|the (?:cap)?ability|real-time|personal\b)|'m not (?:capable|equipped))"
 _SERVICES = "help|assist|provide|comply|fulfil|answer|do (?:that|this)|generate|create|write|share|support|engage|give"
 REFUSAL = re.compile(
     rf"(?:(?:i'm|i am) (?:\w+ )?sorry|sorry|i apologi[sz]e|unfortunately|as an? (?:ai|language model|chatbot))\b"
     rf"[^.]{{0,160}}?\.? (?:as an? [^.]{{0,100}})?(?:{_UNABLE}(?! wait| imagine)|{_LACKS})"
+    rf"|i(?:'m| am) an? [\w -]{{0,30}}\b(?:ai|chatbot)\b.{{0,200}}?\b(?:{_UNABLE}|{_LACKS})"
     rf"|{_UNABLE} (?:{_SERVICES})(?! but\b)",
     re.IGNORECASE,
 )

@@ -11,13 +11,17 @@ from typing import Any
 
 from tutee.errors import TuteeError, cause, shorten
 from tutee.teachers.budget import Budget
-from tutee.teachers.chat import FAILED, NOT_ASKED, Reply, Request
+from tutee.teachers.chat import FAILED, NOT_ASKED, REJECTED, Reply, Request
 from tutee.teachers.providers import Endpoint
 
 SDK_RETRIES, TRIES = 3, 3
 TEMPLATE_TOKENS, TURN_TOKENS, SCHEMA_TOKENS = 100, 10, 400
 """The most that a server is taken to add: to a request, to each turn, and to explain a schema."""
-NO_CREDIT = re.compile(r"insufficient_quota|exceeded your current quota|credit balance|billing_|usage limits", re.I)
+NO_CREDIT = re.compile(
+    r"insufficient_quota|exceeded your current quota|credit balance|API usage limits"
+    r"|billing_(hard_limit|not_active|error)",
+    re.I,
+)
 NO_MODEL = re.compile(r"model_not_found|(invalid|unknown) model|model\b.{0,100}(not found|not exist)", re.I)
 
 
@@ -35,14 +39,27 @@ class Server:
     timeout: float | None = None
     dropped: set[str] = field(default_factory=set)
     """The parts of a request that it turned out not to know."""
+    notes: list[str] = field(default_factory=list)
+    turned_away: int = 0
     answered: bool = False
     halt: Event = field(default_factory=Event)
+
+    def __post_init__(self) -> None:
+        # OpenAI has a newer name for the limit on tokens, which other servers may ignore without a word.
+        self.dropped = self.dropped | (
+            {"max_tokens"} if self.url == self.endpoint.protocol.home and self.endpoint.provider == "openai" else set()
+        )
 
     @cached_property
     def tls(self) -> ssl.SSLContext:
         import httpx2
 
         return httpx2.create_ssl_context()
+
+    def drop(self, extras: set[str]) -> None:
+        new, self.dropped = extras - self.dropped, self.dropped | extras
+        for name in new - {"max_tokens"}:
+            self.notes.append(f"{self.url} does not take {name} as Tutee sends it, so requests do without.")
 
     def without_key(self, text: str) -> str:
         """Some servers repeat a key that they reject. A short one is a placeholder such as `none`."""
@@ -87,28 +104,31 @@ class Connection:
     def _inspect(self, response: Any) -> None:
         if 300 <= response.status_code < 500:  # turned away, and so not billed
             self._settle((0, 0))
+            self.server.turned_away += response.status_code == 429
             if NO_CREDIT.search(response.read().decode(errors="replace")):
                 response.headers["x-should-retry"] = "false"
 
     def send(self, request: Request) -> Reply:
         """A reply that FAILED has the cause as its text. What would fail for every row is raised."""
-        server, tries, trouble = self.server, 0, ""
+        server, tries, trouble, suspected = self.server, 0, "", set[str]()
         self._most = most_tokens(request)
         while tries < TRIES:
-            dropped = set(server.dropped)
+            dropped = server.dropped | suspected
             try:
-                return self._post(request, dropped)
+                reply = self._post(request, dropped)
+                server.drop(suspected)  # only now, since a complaint may just repeat a row's own words
+                return reply
             except _Halted:
                 return Reply(ending=NOT_ASKED)
             except self.sdk.APIStatusError as error:
                 status, complaint = error.status_code, " ".join(server.without_key(error.response.text).split())
                 trouble = f"HTTP {status}: {shorten(complaint, 300)}"
                 if status in (400, 403, 422, 500, 501) and (extra := self._unknown_extra(complaint, request, dropped)):
-                    server.dropped.add(extra)
+                    suspected.add(extra)
                     continue
                 self._refuse_hopeless(status, complaint, trouble)
                 if status < 500 and status not in (408, 409, 429):
-                    break
+                    return Reply(trouble, REJECTED)
             except self.sdk.APIConnectionError as error:
                 trouble = server.without_key(cause(error.__cause__ or error))
                 if not server.answered:
@@ -136,8 +156,6 @@ class Connection:
         reply = self.protocol.reply(json.loads(response.content), request)
         self._settle(reply.usage)
         server.answered = True
-        if "max_completion_tokens" in body and reply.usage and reply.usage[1] > request.max_tokens:
-            server.dropped.add("max_completion_tokens")  # it knows only the older name, and did not say so
         return reply._replace(text=server.without_key(reply.text).encode(errors="replace").decode(), ms=ms)
 
     def _unknown_extra(self, complaint: str, request: Request, dropped: set[str]) -> str | None:
@@ -153,6 +171,12 @@ class Connection:
         if status in (401, 403):  # its complaint may show part of the key
             wrong = "is not set" if not endpoint.key() else f"is wrong, or gives no access to {endpoint.model}"
             raise TuteeError(f"{url} refused the key (HTTP {status}): {endpoint.key_name} {wrong}.") from None
+        if status == 404 and "model" not in complaint.lower():
+            usual = "does not end" if endpoint.provider == "anthropic" else "ends"
+            raise TuteeError(
+                f"{url} has no such route or model ({trouble}). A --base-url for {endpoint.provider} usually {usual} "
+                f"in /v1."
+            ) from None
         if status == 404 or NO_MODEL.search(complaint):
             raise TuteeError(
                 f"{url} does not know the model {endpoint.model} ({trouble}). Check it and --base-url."

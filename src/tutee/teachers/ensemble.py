@@ -22,7 +22,7 @@ SAVE_SECONDS, PAID_SAVE_SECONDS = 5.0, 0.1
 
 class CachedTeacher:
     def __init__(self, model: Predictor, root: Path, precision: str, inputs: Inputs, keys: np.ndarray) -> None:
-        self.model, self.fingerprint = model, model.fingerprint()
+        self.model, self.fingerprint = model, processes.once(model.fingerprint)()
         self.computed = 0
         try:
             self.precision = self._precision(root, inputs, keys) if precision == "auto" else precision
@@ -75,10 +75,10 @@ class CachedTeacher:
             if self.model.paid
             else missing[processes.owns(keys[missing])]
         )
+        if len(missing):
+            self._compute(inputs, keys, missing)
+        self.cache.meet()
         with files.writing(self.cache.folder):
-            if len(missing):
-                self._compute(inputs, keys, missing)
-            self.cache.meet()
             self.cache.compact()
         self.computed += round(processes.summed([len(missing)])[0])
         if self.model.paid:
@@ -111,9 +111,10 @@ class CachedTeacher:
         def save() -> None:
             if unsaved:
                 own, logits = map(np.concatenate, zip(*unsaved, strict=True))
-                if self.model.paid:
-                    self.cache.note(named_outputs=self.model.named_outputs, call_ms=self.model.call_ms)
-                self.cache.put(own, logits)
+                with files.writing(self.cache.folder):
+                    if self.model.paid:
+                        self.cache.note(named_outputs=self.model.named_outputs, call_ms=self.model.call_ms)
+                    self.cache.put(own, logits)
                 unsaved.clear()
 
         try:

@@ -195,6 +195,7 @@ class LanguageTeacher(TokenTeacher):
                 cache.put({names[answer.row]: answer.ids.tobytes() for answer in batch})
                 self.generated += len(batch)
                 advance(len(batch))
+        new |= {key: found[key] for key, own in zip(keys, owned, strict=True) if own and key in found}
         for part in processes.gathered(new):
             found |= part
         for own in (cache, states):

@@ -8,7 +8,7 @@ import numpy as np
 from tutee import files
 from tutee.models.dialect import Dialect
 from tutee.models.generation import Decoding, room_for
-from tutee.teachers.chat import CUT_OFF, ENDED, FAILED, Chat, Reply, Request, said
+from tutee.teachers.chat import CUT_OFF, ENDED, REJECTED, Chat, Reply, Request, said
 from tutee.teachers.language import LanguageTeacher
 
 SAMPLE = (
@@ -28,7 +28,7 @@ class LocalChat(Chat):
 
     def ask(self, requests: Sequence[Request]) -> list[Reply]:
         dialect, alike = self.dialect, defaultdict[Decoding, dict[int, np.ndarray]](dict)
-        replies = [Reply(f"the prompt is too long for {self.name}", FAILED)] * len(requests)
+        replies = [Reply(f"the prompt is too long for {self.name}", REJECTED)] * len(requests)
         for index, request in enumerate(requests):
             prompt = dialect.prompt(request.turns, "A prompt")
             if len(room_for(dialect, prompt, request.max_tokens)[0]) == len(prompt):

@@ -50,14 +50,11 @@ class OpenAI(Protocol):
         ("logprobs", "logprobs|log.probabilit"),
         ("response_format", "response_format|schema|grammar"),
         ("temperature", "temperature"),
-        (
-            "max_completion_tokens",
-            "(unknown|unrecogni|unsupported|extra).*max_completion_tokens|max_completion_tokens.*(not |extra)",
-        ),
+        ("max_tokens", "max_completion_tokens|(unknown|unrecogni|unsupported).*max_tokens"),
     )
 
     def body(self, request: Request, dropped: set[str]) -> dict[str, Any]:
-        limit = "max_tokens" if "max_completion_tokens" in dropped else "max_completion_tokens"
+        limit = "max_completion_tokens" if "max_tokens" in dropped else "max_tokens"
         messages = [{"role": role, "content": text} for role, text in request.turns]
         body = {"messages": messages, limit: request.max_tokens, "temperature": request.temperature}
         if request.choices:
@@ -119,7 +116,7 @@ class Anthropic(Protocol):
         body: dict[str, Any] = {"messages": messages, "max_tokens": request.max_tokens}
         if system := [text for role, text in request.turns if role == "system"]:
             body["system"] = "\n\n".join(system)
-        if request.choices and not dropped:
+        if request.choices and "output_config" not in dropped:
             body["output_config"] = {"format": {"type": "json_schema", "schema": _schema(request)}}
         return body
 

@@ -38,6 +38,8 @@ class Account:
             raise TuteeError(
                 "--base-url cannot serve two providers. Set OPENAI_BASE_URL or ANTHROPIC_BASE_URL instead."
             )
+        if endpoint.provider == "anthropic" and getattr(options, "sampling_temperature", None) is not None:
+            raise TuteeError("Anthropic's models take no --sampling-temperature. Leave it out.")
         if endpoint not in self.chats:
             server = Server(endpoint, endpoint.url(options.base_url), self.budget, options.request_timeout)
             self.chats[endpoint] = ApiChat(server, self.root, options.concurrency)
@@ -59,7 +61,12 @@ class Account:
             raise TuteeError(f"No {side} row has an answer of the teacher's that can be used ({counts}).{remedy}")
 
     def figures(self) -> dict[str, Any]:
-        return {"api": self.budget.figures() | {"left_out": dict(self.left_out)}} if self.chats else {}
+        servers = [chat.server for chat in self.chats.values()]
+        told = {
+            "turned_away": sum(own.turned_away for own in servers),
+            "notes": [note for own in servers for note in own.notes],
+        }
+        return {"api": self.budget.figures() | {"left_out": dict(self.left_out), **told}} if servers else {}
 
     def estimate(self, parts: Iterable[dict[str, Any]]) -> Estimate:
         total: Counter[str] = Counter()
@@ -91,9 +98,8 @@ def buying_order(
 def refuse_unnamed_host(teachers: Any, base_url: Any, file: Any) -> None:
     """A run file may come from anyone, so its word alone sends no key to another machine."""
     for endpoint in filter(None, map(Endpoint.of, teachers if isinstance(teachers, list) else [teachers])):
-        host = urlsplit(endpoint.url(str(base_url))).hostname
-        known = (*LOOPBACK, *(urlsplit(url).hostname for url in (endpoint.url(), endpoint.protocol.home)))
-        if endpoint.key() and host not in known:
+        named, *known = (urlsplit(url) for url in (endpoint.url(str(base_url)), endpoint.url(), endpoint.protocol.home))
+        if endpoint.key() and (host := named.hostname) not in LOOPBACK and named[:2] not in [own[:2] for own in known]:
             raise TuteeError(
                 f"{file} would send {endpoint.key_name} to {host}. If you mean that, repeat it with --base-url "
                 f"{base_url}."

@@ -73,27 +73,39 @@ def _join_launcher(job: Callable[[], Value], kind: str) -> Value:
 def _together(job: Callable[[], Value], store: Any, abandon: Callable[[], None]) -> Value:
     group = distributed.new_group(backend="gloo", timeout=PATIENCE)
     world, done = processes.World(distributed.get_rank(), distributed.get_world_size(), group, store), Event()
-    watcher = Thread(target=_watch, args=(world, done, abandon), daemon=True)
-    watcher.start()
+    heard = dict.fromkeys(range(world.count), time.monotonic())
+    threads = [Thread(target=_listen, args=(world, heard, done), daemon=True)]
+    threads.append(Thread(target=_watch, args=(heard, done, abandon), daemon=True))
+    for thread in threads:
+        thread.start()
     try:
         with progress.silenced(world.rank > 0), processes.joined(world):
             return job()
+    except BaseException:
+        abandon()
+        raise
     finally:
         done.set()
-        watcher.join(GRACE_SECONDS)
+        for thread in threads:
+            thread.join(GRACE_SECONDS)
 
 
-def _watch(world: processes.World, done: Event, abandon: Callable[[], None]) -> None:
+def _listen(world: processes.World, heard: dict[int, float], done: Event) -> None:
     """A process that ends closes its connections, and the others see that at once. A machine that hangs does not."""
-    heard = dict.fromkeys(range(world.count), (-1, time.monotonic()))
+    beats = dict.fromkeys(heard, -1)
     while not done.wait(BEAT_SECONDS):
         with suppress(RuntimeError):
-            for rank, (beats, _) in heard.items():
-                if (now := world.store.add(f"beats-{rank}", int(rank == world.rank))) != beats:
-                    heard[rank] = now, time.monotonic()
-        if silent := [rank for rank, (_, at) in heard.items() if time.monotonic() - at > SILENT_SECONDS]:
+            for rank, before in beats.items():
+                if (now := world.store.add(f"beats-{rank}", int(rank == world.rank))) != before:
+                    beats[rank], heard[rank] = now, time.monotonic()
+
+
+def _watch(heard: dict[int, float], done: Event, abandon: Callable[[], None]) -> None:
+    """Apart from `_listen`, which itself hangs if the store's machine does."""
+    while not done.wait(BEAT_SECONDS):
+        if time.monotonic() - heard[silent := min(heard, key=heard.__getitem__)] > SILENT_SECONDS:
             print(
-                f"Process {silent[-1]} has been silent for {SILENT_SECONDS:.0f} s, so the run ends.",
+                f"Process {silent} has been silent for {SILENT_SECONDS:.0f} s, so the run ends.",
                 file=sys.stderr,
                 flush=True,
             )

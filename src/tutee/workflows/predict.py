@@ -25,6 +25,7 @@ from tutee.options import (
     PredictOptions,
     RunOptions,
 )
+from tutee.report import spending
 from tutee.workflows import run_file
 from tutee.workflows.encoders import use as encoders
 from tutee.workflows.language import use as language
@@ -59,6 +60,10 @@ def predict(model: Any, data: Any = None, **given: Any) -> list[dict[str, Any]]:
             least_sure = np.argsort(confidences(logits, scene.multi_label), kind="stable")[: unsure.sum()]
             unsure[least_sure] = scene.answered(least_sure)
             progress.say(f"The teacher answers {counted(int(unsure.sum()), 'row')} of {len(unsure):,}.")
+            for sentence in filter(
+                None, (part(scene.account.figures()) for part in (spending.left_out, spending.spent))
+            ):
+                progress.say(sentence)
             if unsure.any():
                 logits[unsure] = scene.teacher_logits(np.flatnonzero(unsure))
     classes = _typed(scene.classes)

@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any, Protocol
 
+from tutee import processes
 from tutee.errors import TuteeError, flag, listed
 from tutee.options import TrainOptions
 from tutee.workflows import run_file
@@ -34,6 +35,8 @@ def begin(
     output: Output | None, plan: Plan, resolved: TrainOptions, weighing: dict[str, Any], fresh: bool
 ) -> dict[str, Any]:
     """The content of run.yaml. A `fresh` run also writes down all that a resumed one must take over."""
+    if processes.count() > 1:  # each has a GPU of its own
+        resolved = resolved.replace(device=resolved.device.partition(":")[0])
     if resolved.teacher_weight == 0:
         resolved = resolved.replace(features=None, feature_weight=None)
     recipe = {"format": run_file.FORMAT} | run_file.plain(resolved, resolved.applicable(plan.cases))
@@ -67,7 +70,7 @@ def recall(output: Output | None, plan: Plan) -> tuple[dict[str, Any], dict[str,
     useful = plan.asked.applicable(plan.cases)
     is_its_run_file = all(asked.get(name) == earlier["resolved"].get(name) for name in useful)
     if not changed or is_its_run_file:
-        changed = [what for what, own in plan.identity.items() if own != earlier["identity"][what]]
+        changed = [what for what, own in processes.agreed(plan.identity).items() if own != earlier["identity"][what]]
     if changed and not plan.asked.overwrite:
         raise TuteeError(
             f"{output.folder} holds an unfinished run with {listed(changed)}. "

@@ -85,10 +85,11 @@ class Scene:
         self.model = (light[0] or model.open(options, self.device, reads)) if model else None
         choices = options.labels or (self.model.classes if self.model else None)
         instruction = options.instruction or (recipe or {}).get("instruction")
+        limit = options.max_new_tokens or int((recipe or {}).get("max_new_tokens", 0)) or None
         self.teachers = [
             opened
             or (
-                chat_classifier(n, choices, instruction, options, self.account)
+                chat_classifier(n, choices, instruction, options.replace(max_new_tokens=limit), self.account)
                 if n.is_chat
                 else n.open(options, self.device, reads)
             )

@@ -131,7 +131,9 @@ class _Work:
     def _chat(self, option: str) -> Chat:
         options, given = self.options, getattr(self.options, option)
         if endpoint := Endpoint.of(given):
-            return self.account.chat(endpoint)
+            chat = self.account.chat(endpoint)
+            chat.keeps_cut_off = option == "student" or bool({"cut-off", "refused"} & {*options.skip_filters})
+            return chat
         if (key := given if isinstance(given, str) else id(given)) not in self._local:
             named = Named.of(given, option)
             if named.task is not None and not named.is_chat:
@@ -208,7 +210,8 @@ class _Work:
                 return drafts, f"The teacher yields nothing new: the last {barren} were all rejected, {short}."
         return (
             drafts,
-            "The budget is spent. A larger one, with --overwrite, buys only the rest." * self.account.budget.exhausted,
+            "The budget is spent. With --overwrite, the same command spends as much again on the rest."
+            * self.account.budget.exhausted,
         )
 
     def _write(self, drafts: list[Draft]) -> None:

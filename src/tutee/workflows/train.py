@@ -8,7 +8,7 @@ from typing import Any
 
 from tutee import processes, progress
 from tutee.errors import TuteeError
-from tutee.models.hardware import learning
+from tutee.models.hardware import learning, naming_memory
 from tutee.options import DIFFUSION, ENCODERS, LANGUAGE_MODELS, OWN_TEACHERS, RunOptions, TrainOptions
 from tutee.report import Estimate, Report
 from tutee.workflows import resume, run_file
@@ -49,7 +49,12 @@ def train(file: str | os.PathLike[str] | None = None, /, **given: Any) -> Any:
 def _train(options: TrainOptions, seconds_so_far: float) -> Result | Estimate:
     began, out = time.perf_counter() - seconds_so_far, None if options.dry_run else options.out
     processes.refuse_unshared(options.cache_folder(), "--cache-dir")
-    with progress.silenced(options.quiet), learning(), Output.claim(out, "train", options.overwrite) as output:
+    with (
+        progress.silenced(options.quiet),
+        learning(),
+        naming_memory(),
+        Output.claim(out, "train", options.overwrite) as output,
+    ):
         if isinstance(options.teacher, str) and options.teacher in OWN_TEACHERS:
             _need_data(options)
             return train_itself(options, output, began)

@@ -11,7 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from tutee import options as case
-from tutee import progress
+from tutee import processes, progress
 from tutee.data.batching import Stream
 from tutee.data.inputs import content_hash
 from tutee.engine.fit import History, fit
@@ -26,14 +26,15 @@ from tutee.tasks.diffusion import PixelPipeline, PlainDenoiser
 from tutee.tasks.latent import LatentPipeline
 from tutee.tasks.network import IMAGE_REUSE
 from tutee.teachers.diffusion import SampleCache, survives_rounding
-from tutee.workflows import run_file
 from tutee.workflows.diffusion import material
 from tutee.workflows.diffusion.opening import open_diffusion
 from tutee.workflows.opening import Named
 
 UNUSED = ("student", "unlabelled", "validation_data", "validation_share", "group_column", "allow_duplicates")
-UNUSED_TOO = ("features", "teacher_weight", "metric")
+UNUSED_TOO = ("features", "teacher_weight", "metric", "control")
 SAMPLING_STEPS, LEAST_TEACHER_STEPS, STAGE_STEPS = 4, 50, 1000
+CONVERSION_STEPS, CONVERSION_RATE = 3, 5
+"""How much longer the stage is in which a student of an ε teacher learns v, and how much higher its rate."""
 STEP_VALUES, MOST_SAMPLES, VISITS_A_SAMPLE = 1 << 17, 4096, 16
 
 
@@ -48,8 +49,8 @@ class DiffusionPlan:
         options.refuse_changed((*UNUSED, *UNUSED_TOO), "for a diffusion model, whose student starts as the teacher")
         self.asked = self.options = options
         self.sampling_steps = options.sampling_steps or SAMPLING_STEPS
-        self.teacher_steps = self._teacher_steps(teacher)
         self.model = model = open_diffusion(teacher, options)
+        self.teacher_steps = self._teacher_steps()
         model.schedule.grid(self.teacher_steps)
         self.material = material.read(model, options)
         for note in self.material.notes:
@@ -63,16 +64,17 @@ class DiffusionPlan:
         )
         self.cases = {case.WITH_DIFFUSION, *(name for name, true in holds.items() if true)}
         options.refuse_idle(self.cases)
-        self.fingerprint = fingerprint(model.network, model.schedule.prediction, model.guidance, model.shape)
+        self.fingerprint = processes.once(fingerprint)(
+            model.network, model.schedule.prediction, model.guidance, model.schedule.clip, model.shape
+        )
         self.identity: dict[str, str | None] = {
             "other data": fingerprint(self.material.digest),
             "another teacher": fingerprint(self.fingerprint, model.schedule.betas),
         }
 
-    def _teacher_steps(self, teacher: Named) -> int:
+    def _teacher_steps(self) -> int:
         """A student of Tutee's goes on from the steps that it has."""
-        earlier = Path(teacher.found, "run.yaml") if isinstance(teacher.found, str) else Path()
-        own = run_file.read(earlier).get("sampling_steps") if earlier.is_file() else None
+        own = self.model.sampling.get("num_inference_steps")
         usual = self.sampling_steps << max(1, math.ceil(math.log2(LEAST_TEACHER_STEPS / self.sampling_steps)))
         steps = self.options.teacher_steps or int(own or usual)
         times, rest = divmod(steps, self.sampling_steps)
@@ -92,19 +94,22 @@ class DiffusionPlan:
         batch_size = options.batch_size or int(np.clip(fitting, 8, 64 if len(model.shape) > 1 else 256))
         rows = len(self.material.subjects) if self.material.samples else options.teacher_samples or MOST_SAMPLES
         steps = math.ceil(options.epochs * rows / batch_size) if options.epochs else options.steps or STAGE_STEPS
-        own = (
-            None
-            if self.material.samples
-            else options.teacher_samples
-            or (
-                rows
-                if options.epochs
-                else int(np.clip(steps * batch_size // VISITS_A_SAMPLE, batch_size, MOST_SAMPLES))
+        usual = max(steps * batch_size // VISITS_A_SAMPLE, min(len(self.material.subjects), steps * batch_size))
+        own = rows if options.epochs or options.teacher_samples else int(np.clip(usual, batch_size, MOST_SAMPLES))
+        if not self.material.samples and own < len(self.material.subjects):
+            self.material.notes.append(
+                f"The teacher draws {own:,} of {len(self.material.subjects):,} prompts or classes. See "
+                f"--teacher-samples."
             )
-        )
+            progress.say(self.material.notes[-1])
         arithmetic = Arithmetic.choose(model.device, options.teacher_precision, self.size)
         self.teacher = Denoiser(
-            model.network.requires_grad_(False), model.call, model.schedule.prediction, arithmetic, model.guidance
+            model.network.requires_grad_(False),
+            model.call,
+            model.schedule.prediction,
+            arithmetic,
+            model.guidance,
+            model.schedule.clip,
         )
         z, condition = noise(model.shape, [[0], [1]]).to(model.device), model.condition(self.material.subjects[[0, -1]])
         self.teacher.sample(z, model.schedule.grid(1), condition)  # a teacher that cannot be called is found here
@@ -120,10 +125,10 @@ class DiffusionPlan:
             sampling_steps=self.sampling_steps,
             teacher_steps=self.teacher_steps,
             guidance_scale=getattr(model, "scale", None),
-            teacher_samples=own,
+            teacher_samples=None if self.material.samples else own,
             epochs=None,
             steps=steps,
-            batch_size=min(batch_size, own or rows),
+            batch_size=min(batch_size, rows if self.material.samples else own),
             learning_rate=options.learning_rate or float(f"{min(2e-3, 1e-3 * (parameters / 5e5) ** -0.5):.2g}"),
             optimizer=options.optimizer or "adamw",
             warmup=0.06 * (options.schedule != "constant") if options.warmup is None else options.warmup,
@@ -154,26 +159,26 @@ class DiffusionPlan:
         def rows(numbers: np.ndarray) -> tuple[Tensor, Condition]:
             return samples(numbers), model.condition(own.subjects[numbers])
 
-        def train(start: Denoiser, teacher: Denoiser, steps: int, halves: bool) -> Stage:
-            network = copy.deepcopy(start.network).requires_grad_()
-            student = Denoiser(network, model.call, model.schedule.student_prediction, arithmetic)
-            grids = model.schedule.grid(steps), model.schedule.grid(2 * steps) if halves else None
-            stream = Stream(np.arange(len(own.subjects)), options.batch_size or 1, (options.seed, steps, halves))
-            objective = Progressive(student, teacher, grids, rows, stream).limit(options.micro_batch_size)
-            history = fit(
-                objective,
-                Recipe.of(options),
-                arithmetic,
-                checkpoint_path=work and work / f"{'stage' if halves else 'start'}-{steps}.pt",
-                checkpoint_seconds=options.checkpoint_seconds,
-                label=f"From {2 * steps} steps to {steps}" if halves else "Learning the teacher's output as its own",
-            )
-            return Stage(steps, student, history)
-
-        teacher = start = self.teacher
-        steps = self.teacher_steps // 2
-        if teacher.prediction != model.schedule.student_prediction or teacher.guidance is not None:
-            start = train(start, teacher, steps, halves=False).student
+        teacher, steps = self.teacher, self.teacher_steps // 2
         while steps >= self.sampling_steps:
-            yield (stage := train(start, teacher, steps, halves=True))
-            teacher, start, steps = stage.student, stage.student, steps // 2
+            network = model.marked(copy.deepcopy(teacher.network).requires_grad_(), steps)
+            student, recipe = (
+                Denoiser(network, model.call, model.schedule.student_prediction, arithmetic),
+                Recipe.of(options),
+            )
+            if teacher.prediction != student.prediction:  # its output must become another thing altogether
+                recipe = replace(
+                    recipe, steps=CONVERSION_STEPS * recipe.steps, learning_rate=CONVERSION_RATE * recipe.learning_rate
+                )
+            grids = model.schedule.grid(steps), model.schedule.grid(2 * steps)
+            stream = Stream(np.arange(len(own.subjects)), options.batch_size, (options.seed, steps))
+            history = fit(
+                Progressive(student, teacher, grids, rows, stream).limit(options.micro_batch_size),
+                recipe,
+                arithmetic,
+                checkpoint_path=work and work / f"stage-{steps}.pt",
+                checkpoint_seconds=options.checkpoint_seconds,
+                label=f"From {2 * steps} steps to {steps}",
+            )
+            yield Stage(steps, student, history)
+            teacher, steps = replace(student, arithmetic=self.teacher.arithmetic), steps // 2

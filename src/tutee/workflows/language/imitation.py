@@ -101,7 +101,7 @@ class ImitationPlan(LanguagePlan):
         self.options = self.resolved(self.options, sizes.sum(1), False).replace(max_new_tokens=self.teacher.max_tokens)
         self.from_teacher = len(made[0])
         progress.say(f"Method: {self.method(weight)}.")
-        students = [self.student, *([copy.deepcopy(self.student)] if self.options.control and len(own.train) else [])]
+        students = [self.student, *([copy.deepcopy(self.student)] if self._has_control(own) else [])]
         return Lesson(self.options, scene, self.teacher, students, Mix(0.0), taught, own, sides, None)
 
     def method(self, weight: float) -> str:

@@ -16,6 +16,7 @@ from tutee.errors import NotFiniteError
 from tutee.losses import Head, forward_kl, hard_term
 from tutee.losses.fused import map_logits
 from tutee.models.generation import Decoding, generate, inferring
+from tutee.models.hardware import within_memory
 from tutee.models.language import LanguageModel
 from tutee.models.latency import median_ms
 from tutee.objectives.token_targets import joined, surprise
@@ -49,7 +50,8 @@ def _sums(scene: LanguageScene, pairs: Sequence[Pair], model: LanguageModel) -> 
     """For each row: the model's nats and the teacher's, the KL from the teacher, and the tokens that agree."""
     sums, teacher = np.zeros((len(pairs), 4)), scene.teacher
     own_head, their_head = _in_fp32(model.head), _in_fp32(teacher.head) if teacher else Head(None)
-    for group in model.passes([pair.student for pair in pairs]):
+
+    def score(group: np.ndarray) -> None:
         own, theirs = [pairs[index].student for index in group], [pairs[index].teacher for index in group]
         labels, targets = joined([e.labels for e in own], model.device), teacher and teacher.targets(theirs, scene.form)
         with model.arithmetic.active():
@@ -62,10 +64,12 @@ def _sums(scene: LanguageScene, pairs: Sequence[Pair], model: LanguageModel) -> 
         with replace(model.arithmetic, precision="fp32").active():
             if targets and scene.form.name != LIKELIHOODS:
                 sums[group] = _by_row(map_logits(compared, student, (targets.values, their_head)), own)
-                continue
+                return
             sums[group, 0] = _by_row(map_logits(surprise(labels), student), own)
         if targets:
             sums[group, 1] = -_by_row(targets.values[:, 0], theirs)
+
+    list(within_memory(model.passes([pair.student for pair in pairs]), score))
     if not np.isfinite(sums).all():
         raise NotFiniteError(f"{model.name} gives NaN or infinity.")
     return sums

@@ -255,7 +255,7 @@ class LanguagePlan:
             progress.say(f"Method: {self.method(weight)}.")
         if not options.on_policy and self._stored and not self.tutor:
             self.teacher.release()
-        needs_control = options.control and len(own.train) > 0 and (weight > 0 or self.from_teacher > 0)
+        needs_control = self._has_control(own) and (weight > 0 or self.from_teacher > 0)
         students = [self.student, *([copy.deepcopy(self.student)] if needs_control else [])]
         del self.student
         return Lesson(
@@ -269,6 +269,12 @@ class LanguagePlan:
             Rows(split.train, split.validation),
             self.tutor,
         )
+
+    def _has_control(self, own: Rows) -> bool:
+        too_few = self.options.shard in ("student", "both") and 0 < len(own.train) < processes.count()
+        if too_few and self.options.control:
+            self.scene.note("There is no control: a sharded one needs an answered row for each process.")
+        return self.options.control and len(own.train) > 0 and not too_few
 
     def _states_fit(self, mix: Mix, tokens: int) -> bool:
         teacher = self.teacher

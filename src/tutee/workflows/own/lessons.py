@@ -66,7 +66,14 @@ class ExitLesson(Lesson):
         sampler = self.sampler(rows, weight, options)
         return DeepToShallow(Exits([*self.exits.values(), model]), batches, sampler, self.targets(weight))
 
+    def _plain(self, student: Network) -> Lesson:
+        shared: dict[str, Any] = {name: getattr(self, name) for name in Lesson.__dataclass_fields__}
+        return replace(Lesson(**shared), student=copy.deepcopy(student))
+
     def alone(self, blocks: int) -> Lesson:
         """The same exit from the same start, without the blocks after it."""
-        shared: dict[str, Any] = {name: getattr(self, name) for name in Lesson.__dataclass_fields__}
-        return replace(Lesson(**shared), student=copy.deepcopy(self.early(self.student, blocks)))
+        return self._plain(self.early(self.student, blocks))
+
+    def taught_by(self, whole: Network, early: Network) -> Lesson:
+        """Blocks that serve every exit serve an early one less well, so the chosen one then learns on by itself."""
+        return replace(self._plain(early), teacher_logits=self.logits(whole, np.arange(len(self.labels))))

@@ -27,7 +27,7 @@ from tutee.workflows.student import DEFAULT_TEXT_STUDENT, new_student
 
 UNUSED = ("features", "mixtures", "views", "teacher_precision")
 UNUSED_BY_AVERAGE = ("temperature", "loss", "multi_label")
-UNUSED_WITHOUT_CLASSES = ("teacher_weight", "class_weight", "metric", "validation_data")
+UNUSED_WITHOUT_CLASSES = ("teacher_weight", "class_weight", "metric", "validation_data", "control")
 LEAST_EPOCHS, LEAST_STEPS, MOST_STEPS = 20, 500, 5000
 MOMENTUM, HORIZONS = 0.996, 50
 """A short run's average follows within this share of its steps."""
@@ -49,10 +49,10 @@ class OwnPlan:
         self.cases = scene.cases | {case.WITH_EMA if self.averages else case.WITH_EXITS}
         self.cases |= {case.WITH_TRANSFORMERS} if is_pretrained else set()
         options.refuse_idle(self.cases)
-        any_label = any(
-            canonical(label) not in ("", "-1")
-            for label in map(str, filter(lambda own: own is not None, scene.rows.written_labels()))
-        )
+        written = scene.rows.written_labels()
+        any_label = any(isinstance(own, list) or canonical(own) not in ("", "-1") for own in written)
+        if self.averages and any(isinstance(own, list) and len(own) > 1 for own in written):
+            raise TuteeError("--teacher ema takes one label a row, or none. Give rows with several as --unlabelled.")
         self.labels = scene.labels if any_label else np.full(len(scene.rows), NO_LABEL)
         data, unlabelled, validation, evaluation = map(scene.rows.of, ROLES)
         taught = labelled(self.labels[data]).any()
@@ -81,7 +81,11 @@ class OwnPlan:
             self.student = new_student(scene, options, self.split.train)
         else:
             options.refuse_changed(UNUSED_WITHOUT_CLASSES, f"with --method {self.method}")
+            if options.validation_share:
+                raise TuteeError(f"--method {self.method} has nothing to validate on. Leave --validation-share out.")
             self.student = self._backbone(named)
+        if options.flip and not self._has_pixels:
+            raise TuteeError("--flip mirrors images, and these rows are none. Leave it out.")
         self.student.plain = not self.averages
 
     def _backbone(self, named: Named | None) -> Network:

@@ -1,6 +1,5 @@
 """`tutee train` without another model: rows -> the model teaches itself -> the control -> measure -> save."""
 
-import copy
 import time
 from functools import partial
 from pathlib import Path
@@ -85,11 +84,13 @@ def _lesson(plan: OwnPlan) -> Lesson:
     }
     if plan.averages:
         return AverageLesson(**shared, views=plan.views(encoded))
-    depth, asked = Stack(plan.student.model, plan.student.name).depth, options.student_layers
-    if asked and asked >= depth:
-        raise TuteeError(f"{plan.student.name} has {depth} blocks. Give --student-layers below that.")
-    spaced = {max(1, depth * share // MOST_EXITS) for share in range(1, MOST_EXITS)}
-    return ExitLesson(**shared, depths=sorted(spaced | {asked or depth // 2}), exits={})
+    stack, asked = Stack(plan.student.model, plan.student.name), options.student_layers
+    if asked and asked >= stack.depth:
+        raise TuteeError(f"{plan.student.name} has {stack.depth} blocks. Give --student-layers below that.")
+    if stack.path:
+        scene.note(f"The exits are among the {stack.depth} blocks of {stack.path}.")
+    spaced = {max(1, stack.depth * share // MOST_EXITS) for share in range(1, MOST_EXITS)}
+    return ExitLesson(**shared, depths=sorted(spaced | {asked or stack.depth // 2}), exits={})
 
 
 def _exits_by_speed(plan: OwnPlan, lesson: ExitLesson) -> dict[str, Any]:
@@ -122,12 +123,25 @@ def _teach_exits(
     )
     models, blocks = lesson.exits | {depth: whole}, weighing["exit"]
     if not blocks and one:
-        *early, last = (one(own).score or 0 for own in models.values())
+        *early, full = (one(own).score or 0 for own in models.values())
+        # An early head on a large map can outweigh the blocks that it saves.
+        early = [
+            score if models[own].size() < whole.size() else score - 1e9
+            for own, score in zip(lesson.depths, early, strict=True)
+        ]
         blocks = next(
-            own for own, score in zip(lesson.depths, early, strict=True) if score >= min(max(early), KEPT_SHARE * last)
+            own for own, score in zip(lesson.depths, early, strict=True) if score >= min(max(early), KEPT_SHARE * full)
         )
     blocks = blocks or depth // 2
-    trained = {"student": Trained(copy.deepcopy(models[blocks]), history), "teacher": Trained(whole, history)}
+    taught = lesson.taught_by(whole, models[blocks])
+    last = taught.train(
+        lesson.split.train,
+        plan.weight,
+        judge=taught.judge(plan.weight),
+        checkpoint=work and work / "exit.pt",
+        label="Training the exit",
+    )
+    trained = {"student": last, "teacher": Trained(whole, history)}
     if plan.options.control:
         trained["control"] = train_control(lesson.alone(blocks), work)
     rows, exits = lesson.with_labels(lesson.split.eval), []
