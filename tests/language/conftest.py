@@ -7,4 +7,4 @@ import pytest
 def brief_measuring(monkeypatch):
     monkeypatch.setattr("tutee.models.latency.MAX_ROUNDS", 1)
     monkeypatch.setattr("tutee.text_metrics.RESAMPLES", 40)
-    monkeypatch.setattr("tutee.models.hardware.gc", Mock())
+    monkeypatch.setattr("tutee.models.memory.gc", Mock())

@@ -17,7 +17,8 @@ from tutee.engine import checkpoint
 from tutee.engine.objective import Objective, Step
 from tutee.engine.optimizers import Recipe, Updater, lazy_embeddings
 from tutee.errors import NotFiniteError, TuteeError, counted
-from tutee.models.hardware import Arithmetic, is_out_of_memory, release_memory, seeded
+from tutee.models.hardware import Arithmetic, seeded
+from tutee.models.memory import is_out_of_memory, release_memory
 from tutee.models.sharding import Sharded, in_full
 
 CURVE_POINTS, CHECKPOINT_SECONDS = 20, 60

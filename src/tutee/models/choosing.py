@@ -12,8 +12,8 @@ from tutee.errors import TuteeError, listed
 from tutee.models.decoders import decoder
 from tutee.models.dialect import Dialect
 from tutee.models.generation import batch_limits, inferring
-from tutee.models.hardware import within_memory
 from tutee.models.language import LanguageModel
+from tutee.models.memory import within_memory
 
 NEGLIGIBLE = 1e-4
 """A branch that is less likely is not followed, and its labels share its chance."""

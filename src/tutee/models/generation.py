@@ -20,8 +20,9 @@ from tutee.losses import Head, draw_tokens
 from tutee.models import hub
 from tutee.models.decoders import decoder
 from tutee.models.dialect import Dialect
-from tutee.models.hardware import cast_for_now, memory_for_batches, within_memory
+from tutee.models.hardware import cast_for_now
 from tutee.models.language import LanguageModel
+from tutee.models.memory import memory_for_batches, within_memory
 from tutee.options import SEQ2SEQ
 
 # (rows, tokens of prompts and answers) in a batch.

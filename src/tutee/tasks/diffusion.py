@@ -14,7 +14,8 @@ from torch.utils._pytree import tree_map_only
 
 from tutee.errors import TuteeError, cause
 from tutee.models.denoiser import Condition
-from tutee.models.hardware import is_out_of_memory, sent
+from tutee.models.hardware import sent
+from tutee.models.memory import is_out_of_memory
 from tutee.models.schedules import Schedule
 
 SAMPLING = "_tutee_sampling"

@@ -19,7 +19,7 @@ from tutee.data.inputs import Inputs
 from tutee.errors import TuteeError, cause
 from tutee.models import hub
 from tutee.models.fingerprint import fingerprint
-from tutee.models.hardware import is_out_of_memory
+from tutee.models.memory import is_out_of_memory
 from tutee.models.pixels import Look, scaled_to
 from tutee.models.predictor import as_logits
 from tutee.students.exits import fitted_to

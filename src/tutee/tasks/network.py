@@ -16,7 +16,8 @@ from tutee.data.inputs import Inputs
 from tutee.errors import NotFiniteError
 from tutee.losses import forward_kl, yes_no_logits
 from tutee.models import hub
-from tutee.models.hardware import Arithmetic, within_memory
+from tutee.models.hardware import Arithmetic
+from tutee.models.memory import within_memory
 from tutee.models.predictor import Chunk, Predictor, as_logits
 
 IMAGE_REUSE = 32

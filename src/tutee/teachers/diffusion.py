@@ -15,7 +15,7 @@ from tutee.data.inputs import content_hash, hashed
 from tutee.errors import NotFiniteError
 from tutee.losses import as_prediction
 from tutee.models.denoiser import Condition, Denoiser
-from tutee.models.hardware import within_memory
+from tutee.models.memory import within_memory
 from tutee.models.schedules import Grid
 from tutee.teachers.cache import Cache
 

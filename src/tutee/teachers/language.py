@@ -19,8 +19,9 @@ from tutee.models import hub
 from tutee.models.dialect import Dialect
 from tutee.models.fingerprint import fingerprint
 from tutee.models.generation import Decoding, generate_batches, room_for
-from tutee.models.hardware import Arithmetic, cast, cast_on_use, release_memory, within_memory
+from tutee.models.hardware import Arithmetic, cast, cast_on_use
 from tutee.models.language import LanguageModel
+from tutee.models.memory import release_memory, within_memory
 from tutee.models.sharding import shard_frozen
 from tutee.teachers.cache import RaggedCache
 from tutee.teachers.targets import DRAWS, LIKELIHOODS, STATES, Form, Targets, TokenTeacher

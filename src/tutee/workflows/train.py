@@ -8,7 +8,8 @@ from typing import Any
 
 from tutee import processes, progress
 from tutee.errors import TuteeError
-from tutee.models.hardware import learning, naming_memory
+from tutee.models.hardware import learning
+from tutee.models.memory import naming_memory
 from tutee.options import DIFFUSION, ENCODERS, LANGUAGE_MODELS, OWN_TEACHERS, RunOptions, TrainOptions
 from tutee.report import Estimate, Report
 from tutee.workflows import resume, run_file

@@ -19,8 +19,9 @@ from tutee.engine.optimizers import Recipe
 from tutee.errors import NotFiniteError, TuteeError
 from tutee.models import hub
 from tutee.models.generation import Guide, generate
-from tutee.models.hardware import release_memory, reusing_memory, seeded
+from tutee.models.hardware import seeded
 from tutee.models.language import LanguageModel
+from tutee.models.memory import release_memory, reusing_memory
 from tutee.objectives.features import Tutor, WithFeatures
 from tutee.objectives.on_policy import TEACHER_SHARE, Drawn, OnPolicy, Rollouts
 from tutee.objectives.token_targets import Mix, TokenTargets

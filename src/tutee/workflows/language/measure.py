@@ -16,9 +16,9 @@ from tutee.errors import NotFiniteError
 from tutee.losses import Head, forward_kl, hard_term
 from tutee.losses.fused import map_logits
 from tutee.models.generation import Decoding, generate, inferring
-from tutee.models.hardware import within_memory
 from tutee.models.language import LanguageModel
 from tutee.models.latency import median_ms
+from tutee.models.memory import within_memory
 from tutee.objectives.token_targets import joined, surprise
 from tutee.options import MASKED, TEXT_METRICS
 from tutee.tasks.language import Row

@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from tutee.losses import forward_kl
 from tutee.losses.fused import Outputs, map_logits
 from tutee.models import hub
-from tutee.models.hardware import Arithmetic, cast, free_memory, seeded
+from tutee.models.hardware import Arithmetic, cast, seeded
 from tutee.models.language import LanguageModel
 from tutee.models.latency import median_ms
+from tutee.models.memory import free_memory
 from tutee.options import MASKED, SEQ2SEQ, TrainOptions
 from tutee.students import lora
 from tutee.workflows.language.measure import TIMED_TOKENS
