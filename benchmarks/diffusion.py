@@ -7,6 +7,18 @@ from common import parser, print_table
 from fashion import read, teacher_in
 
 import tutee
+from tutee.report.diffusion import save_strips
+
+
+def picture(report, path):
+    strips = {f"teacher, {report['models']['teacher']['steps']} steps": report["models"]["teacher"]["picture"]}
+    for own in report["stages"][-3:]:
+        strips |= {
+            f"{name}, {own['steps']}": own[role]["picture"]
+            for role, name in (("control", "teacher"), ("student", "student"))
+        }
+    save_strips(strips, path)
+
 
 if __name__ == "__main__":
     arguments = parser(__doc__, "Fashion-MNIST's four .gz files")
@@ -28,6 +40,7 @@ if __name__ == "__main__":
         overwrite=True,
     ).report
     print(report, report["seconds"], sep="\n")
+    picture(report, Path(given.out, "stages.png"))
     rows = [
         [own["steps"], *(f"{own[role][key]:.3g}" for key in ("frechet", "score") for role in ("student", "control"))]
         for own in report["stages"]

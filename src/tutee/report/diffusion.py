@@ -44,7 +44,7 @@ def verdict(report: Figures) -> list[str]:
     apart = f"{score(student['score'], 'distance')} against {score(control['score'], 'distance')}"
     if not gain["clear"]:
         first = (
-            f"In {steps} the student is no clearly nearer the teacher's samples than the teacher itself ({apart}). "
+            f"In {steps} the student is not clearly nearer the teacher's samples than the teacher itself ({apart}). "
             f"Raise --steps."
         )
     elif gain["value"] > 0:
@@ -75,11 +75,14 @@ def verdict(report: Figures) -> list[str]:
 
 
 def save_grid(report: Figures, path: Path) -> None:
+    if report["models"]["student"]["picture"]:
+        save_strips({name: own["picture"] for name, own in shown_models(report).items()}, path)
+
+
+def save_strips(pictures: dict[str, str], path: Path) -> None:
     from PIL import Image, ImageDraw
 
-    if not report["models"]["student"]["picture"]:
-        return
-    rows = {name: Image.open(BytesIO(base64.b64decode(own["picture"]))) for name, own in shown_models(report).items()}
+    rows = {name: Image.open(BytesIO(base64.b64decode(own))) for name, own in pictures.items()}
     width, height = (
         side * max(1, ROW_HEIGHT // next(iter(rows.values())).height) for side in next(iter(rows.values())).size
     )
