@@ -5,23 +5,21 @@ import pytest
 import tutee
 
 pytestmark = pytest.mark.real
-TICKETS = {
-    "Please give me my money back.": "refund",
-    "I was charged twice and want a refund.": "refund",
-    "My parcel has not been delivered yet.": "delivery",
-    "When will the courier bring my order?": "delivery",
+REVIEWS = {
+    "A wonderful film.": "positive",
+    "I loved it.": "positive",
+    "Dull and far too long.": "negative",
+    "Awful.": "negative",
 }
 
 
-@pytest.mark.parametrize(
-    "teacher", ["facebook/bart-large-mnli", "google/flan-t5-base", "HuggingFaceTB/SmolLM2-360M-Instruct"]
-)
-def test_it_routes_tickets(teacher, text_student):
-    given = {"labels": "refund,delivery", "instruction": "What is this ticket about?", "steps": 1}
-    data, held = ["Where is my box?", "Return my payment.", "It is late."], (list(TICKETS), list(TICKETS.values()))
+@pytest.mark.parametrize("teacher", ["facebook/bart-large-mnli", "google/flan-t5-base"])
+def test_it_tells_praise_from_blame(teacher, text_student):
+    given = {"labels": "negative,positive", "instruction": "What is the sentiment?", "steps": 1}
+    data, held = ["Fine.", "Poor acting.", "It is great."], (list(REVIEWS), list(REVIEWS.values()))
     assert (
         tutee.distill(teacher, text_student, data=data, eval_data=held, **given).report["models"]["teacher"]["score"]
-        >= 0.75
+        == 1
     )
 
 

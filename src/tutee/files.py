@@ -1,14 +1,17 @@
 """Reading a user's text file, and writing a file so that a kill leaves the old one or the new one."""
 
+import errno
 import os
+import time
 import uuid
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from tutee.errors import TuteeError, cause
 
-MAX_LINE = 1 << 26
+MAX_LINE, SYNC_SECONDS = 1 << 26, 2.0
 
 
 def read_text(path: Path) -> str:
@@ -55,6 +58,24 @@ def writing(place: object) -> Iterator[None]:
             raise
         why = getattr(error, "strerror", None) or cause(error)
         raise TuteeError(f"{place} cannot be written: {why}. Mend that, and run again.") from None
+
+
+class Appender:
+    """Each line is one write, so threads need no lock, and a kill leaves every line that was written."""
+
+    def __init__(self, path: Path) -> None:
+        with writing(path):
+            self.path, self._file = path, path.open("ab", buffering=0)
+        weakref.finalize(self, self._file.close)
+        self._synced_at = time.monotonic()
+
+    def write(self, line: bytes) -> None:
+        with writing(self.path):
+            if self._file.write(line) < len(line):
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            if time.monotonic() - self._synced_at > SYNC_SECONDS:  # against a power cut
+                self._synced_at = time.monotonic()
+                os.fsync(self._file.fileno())
 
 
 def sync(path: Path) -> None:

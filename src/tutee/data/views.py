@@ -11,7 +11,7 @@ from torch.nn import functional
 from tutee.data.inputs import Inputs, Table, Tensors, Texts, uniform
 from tutee.errors import TuteeError
 
-MILD_AREA, STRONG_AREA, SHIFT, STRETCH, JITTER = 0.9, 0.7, 0.03, 0.2, 0.4
+MILD_AREA, STRONG_AREA, SHIFT, STRETCH = 0.9, 0.7, 0.03, 0.2
 SMALL_SIDE, LARGE_AREA = 64, 0.25
 SWAPPED_SHARE = 0.2
 
@@ -20,7 +20,7 @@ def _draws(seeds: np.ndarray, count: int) -> np.ndarray:
     return uniform((pd.util.hash_array(seeds)[:, None] + np.arange(count, dtype=np.uint64)).ravel()).reshape(-1, count)
 
 
-def of_pixels(images: Tensor, seeds: np.ndarray, strong: bool, flip: bool) -> Tensor:
+def of_pixels(images: Tensor, seeds: np.ndarray, strong: bool, flip: bool, jitter: float = 0.4) -> Tensor:
     """A crop. A `strong` one is smaller, has other brightness and contrast, and may be grey or partly hidden."""
     area, stretch, x, y, mirror, light, contrast, grey, hide, left, top = torch.from_numpy(_draws(seeds, 11).T).to(
         images, non_blocking=True
@@ -39,8 +39,8 @@ def of_pixels(images: Tensor, seeds: np.ndarray, strong: bool, flip: bool) -> Te
             own.view(-1, 1, 1, 1) for own in (light, contrast, grey, hide, left, top)
         )
         darkest, mean = images.amin((1, 2, 3), keepdim=True), images.mean((1, 2, 3), keepdim=True)
-        images = mean + (images - mean) * (1 + JITTER * (contrast - 0.5))
-        images = darkest + (images - darkest) * (1 + JITTER * (2 * light - 1))
+        images = mean + (images - mean) * (1 + jitter * (contrast - 0.5))
+        images = darkest + (images - darkest) * (1 + jitter * (2 * light - 1))
         images = torch.where(grey < 0.2, images.mean(1, keepdim=True), images)
         rows, columns = (torch.linspace(0, 1, size, device=images.device) for size in images.shape[2:])
         hidden = ((rows[:, None] - top).abs() < 0.2) & ((columns - left).abs() < 0.2) & (hide < 0.5)

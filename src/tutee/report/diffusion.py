@@ -41,28 +41,28 @@ def model_table(report: Figures) -> list[list[str]]:
 def verdict(report: Figures) -> list[str]:
     teacher, student, control = (report["models"][role] for role in ("teacher", "student", "control"))
     gain, steps = report["differences"]["distilled_minus_control"], counted(student["steps"], "step")
-    apart = f"{score(student['score'], 'distance')} against {score(control['score'], 'distance')}"
     if not gain["clear"]:
         first = (
-            f"In {steps} the student is not clearly nearer the teacher's samples than the teacher itself ({apart}). "
-            f"Raise --steps."
+            f"In {steps} the student is not clearly nearer the teacher's samples than the teacher itself. Raise "
+            f"--steps."
         )
     elif gain["value"] > 0:
         first = (
-            f"Do not use it: in {steps} the student is further from the teacher's samples than the teacher itself "
-            f"({apart}). Raise --steps."
+            f"Do not use it: in {steps} the student is further from the teacher's samples than the teacher itself. "
+            f"Raise --steps."
         )
     else:
-        share = -gain["value"] / control["score"]
         first = (
-            f"In {steps} the student is {share:.0%} nearer the teacher's samples than the teacher itself ({apart}; "
-            f"difference {span(gain['interval'], 'distance')})."
+            f"In {steps} the student is {-gain['value'] / control['score']:.0%} nearer the teacher's samples than the "
+            f"teacher itself."
         )
+    apart = f"{score(student['score'], 'distance')} against {score(control['score'], 'distance')}"
     others = f"{frechet(report, control)} for the teacher in {steps}"
     others += f" and {frechet(report, teacher)} in {teacher['steps']}" * (report["reference"] == "data")
     goal = "the data" if report["reference"] == "data" else "the teacher's samples"
     sentences = [
         first,
+        f"Its distance to them is {apart}, a difference of {span(gain['interval'], 'distance')}.",
         f"It takes {steps} for the teacher's {teacher['steps']}{speed(report).replace('answers', 'draws')}.",
         f"Its Fréchet distance to {goal} is {frechet(report, student)}, against {others}. The features are "
         f"{report['feature_extractor']}, so this is no FID.",

@@ -11,12 +11,12 @@ from typing import Any
 
 from xxhash import xxh3_128_hexdigest
 
-from tutee import files, processes, progress
+from tutee import processes, progress
 from tutee.data.dialogues import Turn
 from tutee.errors import TuteeError, counted, listed, shorten
 from tutee.teachers.chat import CUT_OFF, ENDED, FAILED, NOT_ASKED, REJECTED, Chat, Reply, Request
 from tutee.teachers.connection import Connection, Server
-from tutee.teachers.journal import HOLDS, Journal
+from tutee.teachers.journal import Journal
 
 ATTEMPTS = 3
 HOPELESS_ROWS, FAILURES_IN_A_ROW = 20, 5
@@ -79,8 +79,7 @@ class ApiChat(Chat):
             self._count(distinct[key], reply, bought=False)
         missing = {key: distinct[key] for key, reply in replies.items() if reply.ending == NOT_ASKED}
         if missing and not self.server.budget.exhausted:
-            with files.writing(self.journal.folder):
-                self.journal.note(name=self.name, precision="api", paid=True, holds=HOLDS)
+            self.journal.begin(self.name)
             replies |= self._buy(missing)
             # An outage may have passed by now.
             if again := {key: own for key, own in missing.items() if replies[key].ending == FAILED}:

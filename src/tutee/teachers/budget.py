@@ -30,6 +30,7 @@ class Budget:
         self.max_cost = math.inf if max_cost is None else max_cost
         self.prices = None if input_price is None or output_price is None else (input_price, output_price)
         self.ledger, self.spent, self.exhausted = ledger, Counter[str](), False
+        self._file: files.Appender | None = None
         self._in_flight, self._turn, self._settled = 0, Lock(), Condition()
         for line in ledger.read_bytes().splitlines() if ledger and ledger.exists() else ():
             try:
@@ -56,8 +57,8 @@ class Budget:
 
     def _record(self, *change: int) -> None:
         if self.ledger:
-            with files.writing(self.ledger), self.ledger.open("ab") as file:
-                file.write(b"\n" + json.dumps(change).encode())
+            self._file = self._file or files.Appender(self.ledger)
+            self._file.write(b"\n" + json.dumps(change).encode())
         self.spent.update(dict(zip(FIELDS, change, strict=True)))
 
     def reserve(self, most: Sequence[int]) -> bool:

@@ -5,14 +5,11 @@ so a kill or a damaged disk costs only the lines that it touched.
 """
 
 import json
-import os
 import re
-import time
 import uuid
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
-from threading import Lock
 from typing import Any
 
 from xxhash import xxh3_64_hexdigest
@@ -23,13 +20,18 @@ from tutee.teachers.cache import Shards
 
 HOLDS = "answers of an API"
 LINE = re.compile(rb'\{"key": "(\w{32})", "check": "(\w{16})", "reply": (.*)\}\n')
-SYNC_SECONDS = 1.0
 
 
 class Journal(Shards):
-    def __init__(self, folder: Path | None) -> None:
-        super().__init__(folder)
-        self._own, self._lock, self._synced_at = f"{uuid.uuid4().hex}.jsonl", Lock(), 0.0
+    _own: files.Appender | None = None
+
+    def begin(self, name: str) -> None:
+        """Find out before anything is bought whether it can be kept."""
+        if self._own is None:
+            assert self.folder
+            with files.writing(self.folder):
+                self.note(name=name, precision="api", paid=True, holds=HOLDS)
+            self._own = files.Appender(self.folder / f"{uuid.uuid4().hex}.jsonl")
 
     def paths(self) -> Iterator[Path]:
         return iter(sorted(self.folder.glob("*.jsonl")) if self.folder else [])
@@ -57,16 +59,11 @@ class Journal(Shards):
         return None if stored is None else json.loads(stored)
 
     def put(self, key: str, reply: dict[str, Any]) -> None:
-        assert self.folder
+        assert self._own
         content = json.dumps(reply).encode()
         line = b'{"key": "%s", "check": "%s", "reply": %s}\n' % (key.encode(), _check(key.encode(), content), content)
-        with self._lock, files.writing(self.folder), (self.folder / self._own).open("ab") as file:
-            file.write(line)
-            self._replies[key] = content
-            if time.monotonic() - self._synced_at > SYNC_SECONDS:  # against a power cut; a kill needs none
-                file.flush()
-                os.fsync(file.fileno())
-                self._synced_at = time.monotonic()
+        self._own.write(line)
+        self._replies[key] = content
 
 
 def _check(key: bytes, content: bytes) -> bytes:

@@ -1,6 +1,7 @@
 """The output folder. It knows the files that Tutee wrote, by content, and touches no others."""
 
 import json
+import os
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -176,7 +177,8 @@ class Output:
             self._record(new, finished)
         if finished:
             shutil.rmtree(self.work, ignore_errors=True)
-            self.ledger.unlink(missing_ok=True)
+            with suppress(FileNotFoundError):
+                os.truncate(self.ledger, 0)  # the run still holds it open
 
     def _record(self, digests: dict[str, list[str]], finished: bool) -> None:
         self._manifest = {"format": FORMAT, "verb": self.verb, "finished": finished, "files": digests}

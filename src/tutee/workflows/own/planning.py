@@ -28,6 +28,9 @@ from tutee.workflows.student import DEFAULT_TEXT_STUDENT, new_student
 UNUSED = ("features", "mixtures", "views", "teacher_precision")
 UNUSED_BY_AVERAGE = ("temperature", "loss", "multi_label")
 UNUSED_WITHOUT_CLASSES = ("teacher_weight", "class_weight", "metric", "validation_data", "control")
+JITTERS, PIXEL_RATES = {True: 0.4, False: 0.85}, {True: 3e-3, False: 1e-3}
+"""By whether there are labels. Without any, brightness alone would tell two views of an image from other images."""
+TEACHER_WEIGHTS = {"mean-teacher": 0.7, "exits": 0.5}
 LEAST_EPOCHS, LEAST_STEPS, MOST_STEPS = 20, 500, 5000
 MOMENTUM, HORIZONS = 0.996, 50
 """A short run's average follows within this share of its steps."""
@@ -125,10 +128,10 @@ class OwnPlan:
             )
         if self._has_pixels and not self.student.reads_images:
             recipe |= {
-                "learning_rate": options.learning_rate or 3e-3,
+                "learning_rate": options.learning_rate or PIXEL_RATES[self.classifies],
                 "precision": options.precision if options.precision != "auto" else self._pixel_precision(),
             }
-        usual = 0.5 if self.classifies else 1.0
+        usual = TEACHER_WEIGHTS.get(self.method, 1.0)
         self.weight = usual if options.teacher_weight == "auto" else float(options.teacher_weight)
         self.truncated = scene.count_truncated([self.student])
         self.options = options.replace(
@@ -155,7 +158,7 @@ class OwnPlan:
 
     def views(self, encoded: Encoded) -> Views:
         if self._has_pixels and not self.options.collate:
-            seeing = partial(views.of_pixels, flip=bool(self.options.flip))
+            seeing = partial(views.of_pixels, flip=bool(self.options.flip), jitter=JITTERS[self.classifies])
             return lambda rows, seeds, strong: seeing(encoded.take(rows), seeds, strong)
         view = views.of_rows(self.scene.rows.inputs)
 
