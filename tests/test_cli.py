@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -7,6 +8,8 @@ import pytest
 from helpers import sentences
 
 from tutee.cli import main
+from tutee.errors import flag
+from tutee.options import TrainOptions
 
 
 @pytest.fixture
@@ -69,3 +72,28 @@ def test_the_demo_really_distils(shell):
     assert shell("demo")[0] == 0
     models = json.loads(Path("tutee-demo/report.json").read_text())["models"]
     assert models["student"]["score"] > models["control"]["score"] + 0.04
+
+
+@pytest.mark.parametrize(
+    ("line", "offered"),
+    [
+        ("tutee tr", "train"),
+        ("tutee train --teacher-w", "--teacher-weight"),
+        ("tutee train --loss re", "reverse-kl"),
+        ("tutee train --track ten", "tensorboard"),
+        ("tutee export --format g", "gguf"),
+    ],
+)
+def test_bash_completes_verbs_options_and_values(line, offered):
+    last = len(line.split()) - 1
+    script = f'eval "$(tutee --completion bash)"; COMP_WORDS=({line}); COMP_CWORD={last}; _tutee_completion tutee'
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    command = ["bash", "-c", f'{script}; echo "${{COMPREPLY[@]}}"']
+    assert subprocess.check_output(command, text=True, env=os.environ | {"PATH": path}).split() == [offered]
+
+
+def test_the_help_begins_with_the_main_options_and_groups_the_rest(shell):
+    text = shell("train --help")[1]
+    marks = ["Main options:", "--teacher TEACHER", "Other options:", "Language models:", "--on-policy POLICY", "APIs:"]
+    assert sorted(marks, key=text.index) == marks
+    assert all(flag(name) in text for name in TrainOptions.model_fields)

@@ -7,6 +7,7 @@ LAYERS = [
     *(
         "__main__",
         "cli",
+        "flags",
         "workflows",
         "synthesis",
         "tasks",
@@ -17,7 +18,8 @@ LAYERS = [
         "students",
         "models",
     ),
-    *("data", "losses", "probes", "text_metrics", "metrics", "options", "processes", "files", "progress", "errors"),
+    *("data", "losses", "probes", "text_metrics", "tallies", "metrics", "options", "tracking", "processes"),
+    *("extras", "files", "progress", "errors"),
 ]
 
 

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 import sacrebleu
 
-from tutee.text_metrics import answer_tallies, difference, exact_match, perplexity, rouge_l
+from tutee.tallies import difference, perplexity
+from tutee.text_metrics import answer_tallies, exact_match, rouge_l
 
 
 @pytest.mark.parametrize(

@@ -13,11 +13,12 @@ if TYPE_CHECKING:
     from tutee.workflows.demo import demo
     from tutee.workflows.evaluate import evaluate
     from tutee.workflows.export import export
-    from tutee.workflows.predict import load, predict
+    from tutee.workflows.predict import predict
     from tutee.workflows.result import Result
     from tutee.workflows.study import study
     from tutee.workflows.synthesize import synthesize
     from tutee.workflows.train import distill, train
+    from tutee.workflows.trained import load
 
 __all__ = [
     "Result",
@@ -44,7 +45,7 @@ _WORKFLOW_OF = {
     "evaluate": "evaluate",
     "export": "export",
     "list_cache": "cache",
-    "load": "predict",
+    "load": "trained",
     "predict": "predict",
     "study": "study",
     "synthesize": "synthesize",

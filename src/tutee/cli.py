@@ -5,7 +5,6 @@ import json
 import os
 import signal
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,41 +12,11 @@ import click
 
 import tutee
 from tutee import options
-from tutee.errors import TuteeError, counted, flag, printable
+from tutee.errors import TuteeError, counted, printable
+from tutee.flags import Verb, given, print_completion, takes
 
-REPEATABLE = ("teacher", "fallback")
-OPTIONAL_VALUES: dict[str, dict[str, Any]] = {"lora": {"is_flag": False, "flag_value": "true"}}
-
-
-def _takes(model: type[options.Options]) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Give a command the model's options, the needed ones first. Their values stay text until the model parses them."""
-
-    def decorate(command: Callable[..., None]) -> Callable[..., None]:
-        first = ("teacher", "student", "data", "out", "unlabelled", "eval_data")
-        names = sorted(model.model_fields.keys() - {"model"}, key=[*first, *model.model_fields].index)
-        for name in reversed(names):
-            field = model.model_fields[name]
-            is_switch = field.annotation in (bool, bool | None)
-            command = click.option(
-                f"{flag(name)}/--no-{flag(name)[2:]}" if is_switch else flag(name),
-                name,
-                default=None,
-                multiple=name in REPEATABLE and field.annotation is Any and model is not options.SynthesisOptions,
-                metavar=None if is_switch else name.rpartition("_")[2].upper(),
-                help=model.help(name),
-                **OPTIONAL_VALUES.get(name, {}),
-            )(command)
-        return command
-
-    return decorate
-
-
-def _given(values: dict[str, Any]) -> dict[str, Any]:
-    return {
-        name: (list(value) if len(value) > 1 else value[0]) if isinstance(value, tuple) else value
-        for name, value in values.items()
-        if value not in (None, ())
-    }
+PLACE = click.Path(readable=False)
+"""It is completed as a path, and may be any name."""
 
 
 def _verb(name: str) -> Any:
@@ -70,13 +39,21 @@ def _show(text: object, report: Path | None = None) -> None:
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(tutee.__version__, prog_name="tutee")
+@click.option(
+    "--completion",
+    type=click.Choice(["bash", "zsh", "fish"]),
+    callback=print_completion,
+    expose_value=False,
+    is_eager=True,
+    help="Print the script that completes verbs, options and values in this shell.",
+)
 def cli() -> None:
     """Distil a slow or costly model into a small one, and get an honest verdict on it."""
 
 
-@cli.command()
-@click.argument("run_file", required=False)
-@_takes(options.TrainOptions)
+@takes(options.TrainOptions)
+@cli.command(cls=Verb)
+@click.argument("run_file", type=PLACE, required=False)
 def train(run_file: str | None, **values: Any) -> None:
     """Distil a teacher into a student.
 
@@ -84,16 +61,16 @@ def train(run_file: str | None, **values: Any) -> None:
     """
     from tutee.workflows.run_file import merged
 
-    asked = options.TrainOptions.parse(merged(run_file, _given(values)))
+    asked = options.TrainOptions.parse(merged(run_file, given(values)))
     if asked.dry_run:
-        return _show(_verb("train")(run_file, **_given(values)))
+        return _show(_verb("train")(run_file, **given(values)))
     if asked.out is None:
         raise TuteeError("--out is needed. It is the folder for the student and its report.")
-    return _show(_verb("train")(run_file, **_given(values)).report, asked.out / "report.html")
+    return _show(_verb("train")(run_file, **given(values)).report, asked.out / "report.html")
 
 
-@cli.command()
-@_takes(options.SynthesisOptions)
+@takes(options.SynthesisOptions)
+@cli.command(cls=Verb)
 def synthesize(**values: Any) -> None:
     """Have a teacher write training rows, and filter them.
 
@@ -101,46 +78,46 @@ def synthesize(**values: Any) -> None:
     """
     if not (values["out"] or values["dry_run"]):
         raise TuteeError("--out is needed. It is the JSONL file to write.")
-    _show(_verb("synthesize")(**_given(values)))
+    _show(_verb("synthesize")(**given(values)))
 
 
-@cli.command()
-@click.argument("model")
-@_takes(options.PredictOptions)
+@takes(options.PredictOptions)
+@cli.command(cls=Verb)
+@click.argument("model", type=PLACE)
 def predict(model: str, **values: Any) -> None:
     """Print a JSON line for each row: its label and the confidence, or its tags, score, embedding or completion."""
-    sys.stdout.writelines(json.dumps(row) + "\n" for row in _verb("predict")(model, **_given(values)))
+    sys.stdout.writelines(json.dumps(row) + "\n" for row in _verb("predict")(model, **given(values)))
 
 
-@cli.command()
-@click.argument("model")
-@_takes(options.EvaluateOptions)
+@takes(options.EvaluateOptions)
+@cli.command(cls=Verb)
+@click.argument("model", type=PLACE)
 def evaluate(model: str, **values: Any) -> None:
     """Score a model on labels or against a teacher, without training."""
-    _show(_verb("evaluate")(model, **_given(values)), values["out"] and Path(values["out"], "report.html"))
+    _show(_verb("evaluate")(model, **given(values)), values["out"] and Path(values["out"], "report.html"))
 
 
-@cli.command()
-@click.argument("model")
-@_takes(options.ExportOptions)
+@takes(options.ExportOptions)
+@cli.command(cls=Verb)
+@click.argument("model", type=PLACE)
 def export(model: str, **values: Any) -> None:
     """Write a model as an ONNX or GGUF file, if that file agrees with it."""
-    _show(_verb("export")(model, **_given(values)))
+    _show(_verb("export")(model, **given(values)))
 
 
-@cli.command()
-@click.argument("run_file", required=False)
-@_takes(options.StudyOptions)
+@takes(options.StudyOptions)
+@cli.command(cls=Verb)
+@click.argument("run_file", type=PLACE, required=False)
 def study(run_file: str | None, **values: Any) -> None:
     """Measure, over seeds, where the gain comes from."""
-    _show(_verb("study")(file=run_file, **_given(values)))
+    _show(_verb("study")(file=run_file, **given(values)))
 
 
-@cli.command()
-@_takes(options.DemoOptions)
+@takes(options.DemoOptions)
+@cli.command(cls=Verb)
 def demo(**values: Any) -> None:
     """Distil a network for handwritten digits, offline."""
-    _show(_verb("demo")(**_given(values)).report, options.DemoOptions.parse(values).out / "report.html")
+    _show(_verb("demo")(**given(values)).report, options.DemoOptions.parse(values).out / "report.html")
 
 
 @cli.group()
@@ -148,11 +125,11 @@ def cache() -> None:
     """List or clear the stored outputs of teachers."""
 
 
-@cache.command("list")
-@_takes(options.CacheOptions)
+@takes(options.CacheOptions)
+@cache.command("list", cls=Verb)
 def list_cache(**values: Any) -> None:
     """Show each teacher in the cache."""
-    entries = tutee.list_cache(**_given(values))
+    entries = tutee.list_cache(**given(values))
     _show(f"{counted(len(entries), 'teacher')} in {options.CacheOptions.parse(values).cache_folder()}")
     for entry in entries:
         _show(
@@ -161,11 +138,11 @@ def list_cache(**values: Any) -> None:
         )
 
 
-@cache.command("clear")
-@_takes(options.ClearOptions)
+@takes(options.ClearOptions)
+@cache.command("clear", cls=Verb)
 def clear_cache(**values: Any) -> None:
     """Remove stored outputs, sparing those that may have cost money."""
-    removed = tutee.clear_cache(**_given(values))
+    removed = tutee.clear_cache(**given(values))
     _show(f"Removed {counted(sum(entry['rows'] for entry in removed), 'row')} of {counted(len(removed), 'teacher')}.")
     if spared := [entry for entry in tutee.list_cache(cache_dir=values["cache_dir"]) if entry["paid"]]:
         _show(f"Kept the answers of {counted(len(spared), 'paid teacher')}; --paid removes them too.")

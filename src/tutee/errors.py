@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 
 class TuteeError(Exception):
@@ -50,3 +50,10 @@ def cause(error: BaseException) -> str:
 def printable(text: str) -> str:
     """Text without control characters, so that a user's data cannot command a terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text)
+
+
+def refuse_any(conflicts: Mapping[str, object]) -> None:
+    """Raise the first message whose condition holds."""
+    for message, holds in conflicts.items():
+        if holds:
+            raise TuteeError(message)

@@ -103,3 +103,8 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as scratch:
         scratch.write_text(text, encoding="utf-8")
+
+
+def encodable(text: str) -> str:
+    """Half an emoji, as left by a cut in the wrong place, is not text that a file or a tokenizer accepts."""
+    return text if text.isascii() else text.encode(errors="replace").decode()

@@ -93,19 +93,24 @@ class Metric:
         """95%. Accuracy takes Wilson's interval, which keeps its width on few rows and at 100%."""
         if self.name == "accuracy" and self.custom is None:
             return wilson_interval(int(correct(truth, predicted).sum()), len(truth))
-        return _middle([scores for (scores,) in self._resampled(truth, predicted)])
+        return middle(np.concatenate([scores for (scores,) in self._resampled(truth, predicted)]))
 
     def difference(self, truth: np.ndarray, first: np.ndarray, second: np.ndarray) -> dict[str, Any]:
         """The first model's score less the second's, with its 95% interval over the same resampled rows."""
-        interval = _middle([a - b for a, b in self._resampled(truth, first, second)])
-        if np.count_nonzero(~correct(first, second)) < MIN_DIFFERING:
-            interval = [min(interval[0], 0.0), max(interval[1], 0.0)]
-        value = self(truth, first) - self(truth, second)
-        return {"value": value, "interval": interval, "clear": bool(interval[0] > 0 or interval[1] < 0)}
+        resampled = np.concatenate([a - b for a, b in self._resampled(truth, first, second)])
+        return paired(self(truth, first) - self(truth, second), resampled, int((~correct(first, second)).sum()))
 
 
-def _middle(scores: list[np.ndarray]) -> list[float]:
-    return np.nanquantile(np.concatenate(scores), (0.025, 0.975)).tolist()
+def middle(resampled: np.ndarray) -> list[float]:
+    return np.nanquantile(resampled, (0.025, 0.975)).tolist()
+
+
+def paired(value: float, resampled: np.ndarray, differing_rows: int) -> dict[str, Any]:
+    """A difference between two models, as a report holds it."""
+    low, high = middle(resampled)
+    if differing_rows < MIN_DIFFERING:
+        low, high = min(low, 0.0), max(high, 0.0)
+    return {"value": value, "interval": [low, high], "clear": low > 0 or high < 0}
 
 
 def frechet_distance(first: np.ndarray, second: np.ndarray) -> float:

@@ -65,3 +65,12 @@ def _log_lines(label: str, total: int, start: int) -> Callable[[int], None]:
             say(f"{label}: {done:,} of {total:,}, {left} left")
 
     return advance
+
+
+class Notes(list[str]):
+    """What the user is told at once, and the report says again."""
+
+    def add(self, *notes: str) -> None:
+        for note in notes:
+            say(note)
+        self.extend(notes)

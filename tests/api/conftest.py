@@ -7,7 +7,7 @@ from api_server import Server
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
     monkeypatch.setattr("tutee.models.latency.MAX_ROUNDS", 1)
-    monkeypatch.setattr("tutee.text_metrics.RESAMPLES", 40)
+    monkeypatch.setattr("tutee.tallies.RESAMPLES", 40)
 
 
 @pytest.fixture

@@ -8,10 +8,10 @@ from pathlib import Path
 import tutee
 
 tutee.train  # noqa: B018
-from tutee import text_metrics  # noqa: E402
+from tutee import tallies  # noqa: E402
 from tutee.models import latency  # noqa: E402
 
-latency.MAX_ROUNDS, text_metrics.RESAMPLES = 1, 10
+latency.MAX_ROUNDS, tallies.RESAMPLES = 1, 10
 for name, options in json.loads(Path(sys.argv[1]).read_text()).items():
     print(name, flush=True)
     result = tutee.train(**options)

@@ -22,7 +22,7 @@ def prepare():
     import torch
     import transformers
 
-    from tutee import text_metrics
+    from tutee import tallies
     from tutee.models import generation, latency
     from tutee.teachers import cache, ensemble, targets
 
@@ -30,7 +30,7 @@ def prepare():
         getattr(transformers, name)
     tutee.train, diffusers.DDPMPipeline, diffusers.UNet2DModel  # noqa: B018
     torch.set_num_threads(1)
-    latency.MAX_ROUNDS, text_metrics.RESAMPLES, generation.CPU_BATCH = 1, 10, (8, 1 << 15)
+    latency.MAX_ROUNDS, tallies.RESAMPLES, generation.CPU_BATCH = 1, 10, (8, 1 << 15)
     ensemble.BLOCK_ROWS, ensemble.SAVE_SECONDS, cache.SAVE_SECONDS, targets.BLOCK_TOKENS["cpu"] = 16, 0, 0, 200
 
 

@@ -54,7 +54,7 @@ def jobs(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def brief_measuring(monkeypatch):
     monkeypatch.setattr("tutee.models.latency.MAX_ROUNDS", 1)
-    monkeypatch.setattr("tutee.text_metrics.RESAMPLES", 10)
+    monkeypatch.setattr("tutee.tallies.RESAMPLES", 10)
 
 
 @pytest.mark.parametrize("group", GROUPS)

@@ -189,7 +189,7 @@ def _text(cell: Any, place: str) -> str:
         return "" if pd.isna(cell) else str(int(cell) if whole else cell)
     if len(cell) > MAX_CHARACTERS:
         raise TuteeError(f"{place} holds a text of more than {MAX_CHARACTERS:,} characters. Split it.")
-    return cell if cell.isascii() else cell.encode(errors="replace").decode()
+    return files.encodable(cell)
 
 
 def _parsed(cell: Any, place: str) -> Any:

@@ -15,6 +15,7 @@ import numpy as np
 import pandas as pd
 from pyarrow import parquet
 
+from tutee import extras
 from tutee.data.delimited import parse_delimited
 from tutee.data.images import SUFFIXES as IMAGE_SUFFIXES
 from tutee.data.images import Picture, folder_pictures
@@ -194,10 +195,9 @@ def _json_values(text: str, name: str, first_line: int) -> tuple[list[Any], list
 
 
 def _hub_data_set(spec: str) -> Any:
-    try:
-        import datasets
-    except ImportError:
-        raise TuteeError(f"{spec} needs Tutee's `datasets` extra: pip install datasets.") from None
+    extras.require("datasets", spec)
+    import datasets
+
     _, *name, split = spec.split(":")
     if len(name) not in (1, 2):
         raise TuteeError(f"{spec} names no split. Write hf:NAME:SPLIT or hf:NAME:CONFIG:SPLIT.")

@@ -21,6 +21,7 @@ from tutee.data.labels import NO_LABEL, ClassIndex, canonical, same_classes, unn
 from tutee.data.source import Source
 from tutee.data.spool import Spool, SpooledTexts
 from tutee.errors import TuteeError, counted, listed
+from tutee.files import encodable
 
 MAX_CHARACTERS = 1_000_000
 
@@ -204,8 +205,7 @@ class Rows:
                 cell = "" if pd.isna(cell) else str(cell)
             if len(cell) > MAX_CHARACTERS:
                 raise TuteeError(f"{source.place(row)}: the text is over {MAX_CHARACTERS:,} characters. Split it.")
-            # Half an emoji, as left by a cut in the wrong place, is not text that a tokenizer accepts.
-            values[row, column] = (cell if cell.isascii() else cell.encode(errors="replace").decode()).strip()
+            values[row, column] = encodable(cell).strip()
         empty = (values == "").all(1) & (not self.wanted.keep_empty)
         if empty.any():
             self._empty.append((int(empty.sum()), source.place(int(empty.argmax()))))

@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
@@ -127,8 +127,3 @@ def as_list(cell: Any) -> list[Any] | None:
         return list(map(ast.literal_eval, re.findall(ITEM, cell)))
     except (ValueError, SyntaxError):
         return None
-
-
-def cleaned(words: Iterable[Any]) -> list[str]:
-    """Half an emoji is not text that a tokenizer accepts."""
-    return [word if word.isascii() else word.encode(errors="replace").decode() for word in map(str, words)]

@@ -11,17 +11,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tutee import processes, progress
+from tutee import processes, progress, tracking
 from tutee.data.batching import ahead
 from tutee.engine import checkpoint
 from tutee.engine.objective import Objective, Step
 from tutee.engine.optimizers import Recipe, Updater, lazy_embeddings
 from tutee.errors import NotFiniteError, TuteeError, counted
-from tutee.models.hardware import Arithmetic, seeded
+from tutee.models.blocks import seeded
+from tutee.models.hardware import Arithmetic
 from tutee.models.memory import is_out_of_memory, release_memory
 from tutee.models.sharding import Sharded, in_full
 
-CURVE_POINTS, CHECKPOINT_SECONDS = 20, 60
+CURVE_POINTS, TRACKED_POINTS, CHECKPOINT_SECONDS = 20, 200, 60
 
 
 class Judgement(NamedTuple):
@@ -80,13 +81,13 @@ def fit(
     with seeded(recipe.seed), lazy_embeddings(objective, recipe), processes.talking():
         state = checkpoint.load(checkpoint_path) if checkpoint_path else None
         run = _Run(objective, recipe, arithmetic, validation, last, state, sharded_blocks)
-        history = run.history
+        history, curve = run.history, tracking.curve(label)
         if state:
             progress.say(f"{label}: resuming after step {history.step:,} of {last:,}.")
         else:
-            run.validate()
+            curve(0, run.validate())
         del state
-        logged = _spaced(last, CURVE_POINTS)
+        logged = _spaced(last, TRACKED_POINTS if tracking.is_on() else CURVE_POINTS)
         validated = _spaced(last, validation.times) if validation else set()
         saved_at = time.monotonic()
         with (
@@ -97,9 +98,9 @@ def fit(
                 run.train_step()
                 advance(1)
                 if history.step in logged or history.step in validated:
-                    run.log_loss()
+                    curve(history.step, {"loss": run.log_loss(), "learning rate": recipe.rate_at(history.step - 1)})
                 if history.step in validated:
-                    run.validate()
+                    curve(history.step, run.validate())
                 stop, due = processes.summed([len(signals), time.monotonic() - saved_at >= interval])
                 if checkpoint_path and (stop or due):
                     checkpoint.save(checkpoint_path, run.state())
@@ -229,13 +230,14 @@ class _Run:
             raise self._diverged()
         return loss
 
-    def log_loss(self) -> None:
+    def log_loss(self) -> float:
         self.history.losses.append({"step": self.history.step, "loss": self._recent_loss() / self.recent_steps})
         self.recent_loss, self.recent_steps = torch.zeros_like(self.recent_loss), 0
+        return self.history.losses[-1]["loss"]
 
-    def validate(self) -> None:
+    def validate(self) -> dict[str, float | None]:
         if self.validation is None:
-            return
+            return {}
         history, objective = self.history, self.objective
         with objective.whole():
             processes.copy_from_first(objective.eval().buffers())  # each has BatchNorm statistics of its own rows
@@ -252,6 +254,7 @@ class _Run:
                     self.best = {name: own.to("cpu", copy=True) for name, own in objective.changing_state().items()}
             elif self.validation.patience is not None:
                 history.finished = len(earlier) - earlier.index(max(earlier)) >= self.validation.patience
+        return {"validation score": judgement.score, "validation loss": judgement.loss}
 
     def finish(self) -> None:
         del self.updater, self._coming

@@ -19,7 +19,8 @@ from torch.nn import functional
 
 from tutee.data.batching import group_by_length
 from tutee.data.examples import Example, common_start
-from tutee.models.hardware import forwarding, sent
+from tutee.models.blocks import forwarding
+from tutee.models.hardware import sent
 
 NAME = "tutee_rows"
 # (tokens, padding) in one call of attention: on CPU its scores should stay in the processor's cache.

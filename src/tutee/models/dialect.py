@@ -11,6 +11,7 @@ from tutee.data import examples
 from tutee.data.dialogues import Turn
 from tutee.data.examples import Example, tokens
 from tutee.errors import TuteeError, cause
+from tutee.models import hub
 from tutee.models.language import LanguageModel
 from tutee.options import CAUSAL, MASKED, SEQ2SEQ
 
@@ -125,9 +126,7 @@ class Dialect:
     @cached_property
     def frame(self) -> tuple[list[int], list[int]]:
         """The marks around a masked model's input."""
-        found = self.tokenizer("a", return_special_tokens_mask=True)
-        plain = np.flatnonzero(np.array(found["special_tokens_mask"]) == 0)
-        return found["input_ids"][: plain[0]], found["input_ids"][plain[-1] + 1 :]
+        return hub.frame(self.tokenizer)
 
     def masked(self, block: np.ndarray, seed: Sequence[int]) -> Example:
         framed, special = tokens(self.frame[0], block, self.frame[1]), self.tokenizer.all_special_ids

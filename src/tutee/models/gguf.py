@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Iterator
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -26,11 +25,6 @@ SPLITTERS = {
     (_WORDS % r"\p{N}",): "qwen2",
 }
 """llama.cpp's names for the ways in which byte-level tokenizers split a text first."""
-
-
-def require() -> None:
-    if not find_spec("gguf"):
-        raise TuteeError("GGUF needs Tutee's `gguf` extra: pip install gguf.")
 
 
 def is_ours(path: Path) -> bool:

@@ -4,16 +4,17 @@ import copy
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from tutee import processes
 from tutee.errors import TuteeError, cause
+from tutee.models import onednn
+from tutee.models.blocks import forwarding
 from tutee.models.memory import keep_freed_memory
 
 # Under this many parameters a step is all overhead, and casts or rerouting only add to it.
@@ -86,8 +87,8 @@ class Arithmetic:
             keep_freed_memory()
         if self.precision != "fp32":
             return torch.autocast(self.device.type, torch.bfloat16 if self.precision == "bf16" else torch.float16)
-        if self.device.type == "cpu" and not self.small and _has_onednn():
-            return _LinearThroughOneDnn()
+        if self.device.type == "cpu" and not self.small and onednn.is_available():
+            return onednn.FastLinear()
         return nullcontext()
 
 
@@ -134,71 +135,3 @@ def cast_on_use(model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
             if any(parameter.dtype != dtype for parameter in own):
                 undo.enter_context(forwarding(module, partial(run, own, module.forward)))
         yield
-
-
-@contextmanager
-def forwarding(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    """Give a module another `forward` for a block."""
-    earlier = vars(module).get("forward")
-    module.forward = forward
-    try:
-        yield
-    finally:
-        del module.forward
-        if earlier:
-            module.forward = earlier
-
-
-@contextmanager
-def learning() -> Iterator[None]:
-    """Gradients on, also inside a caller's `no_grad` or `inference_mode`."""
-    with torch.inference_mode(False), torch.enable_grad():
-        yield
-
-
-@contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Seed torch for a block, and leave the caller's random state as it was."""
-    with torch.random.fork_rng(range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)):
-        torch.manual_seed(seed)
-        yield
-
-
-@cache
-def _has_onednn() -> bool:
-    return torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
-
-
-def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-
-
-class _OneDnnLinear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        ctx.has_bias = bias is not None
-        return _onednn_linear(x, weight.contiguous(), bias if bias is None else bias.contiguous())
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
-        gradient = gradient.contiguous()
-        for_x = _onednn_linear(gradient, weight.contiguous().t()) if ctx.needs_input_grad[0] else None
-        for_weight = _onednn_linear(gradient.t(), x.contiguous().t()) if ctx.needs_input_grad[1] else None
-        return for_x, for_weight, gradient.sum(0) if ctx.has_bias else None
-
-
-class _LinearThroughOneDnn(TorchFunctionMode):
-    """Send large fp32 linear layers to oneDNN. The default, MKL, leaves half of an AMD processor idle."""
-
-    def __torch_function__(
-        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        if function is torch.nn.functional.linear and not kwargs:
-            x, weight, *bias = args
-            plain = x.dtype == weight.dtype == torch.float32 and x.layout == torch.strided and not x.is_nested
-            if plain and weight.ndim == 2 and x.numel() * len(weight) >= 1 << 22:
-                flat = _OneDnnLinear.apply(x.reshape(-1, x.shape[-1]), weight, bias[0] if bias else None)
-                return flat.view(*x.shape[:-1], -1)
-        return function(*args, **(kwargs or {}))

@@ -190,3 +190,10 @@ def token_limit(model: Any, tokenizer: Any) -> int:
         positions -= table.padding_idx + 1  # type: ignore[union-attr]
     limits = [limit for limit in (positions, tokenizer.model_max_length) if 0 < limit < 10**7]
     return min(limits, default=512)
+
+
+def frame(tokenizer: Any) -> tuple[list[int], list[int]]:
+    """The special tokens before and after a text."""
+    found = tokenizer("a", return_special_tokens_mask=True)
+    plain = [place for place, special in enumerate(found["special_tokens_mask"]) if not special]
+    return found["input_ids"][: plain[0]], found["input_ids"][plain[-1] + 1 :]

@@ -17,7 +17,8 @@ from tutee.errors import TuteeError
 from tutee.losses import Head
 from tutee.models import hub
 from tutee.models.attention import Attend, Layout, RowAttention
-from tutee.models.hardware import Arithmetic, cast, cast_on_use, forwarding, sent
+from tutee.models.blocks import forwarding
+from tutee.models.hardware import Arithmetic, cast, cast_on_use, sent
 from tutee.models.heads import head_input, head_is_as_stated, stated_head
 from tutee.options import CAUSAL, MASKED, SEQ2SEQ
 

@@ -4,6 +4,7 @@ import copy
 from pathlib import Path
 from typing import Any
 
+from tutee import extras
 from tutee.errors import TuteeError, listed
 from tutee.models import hub
 from tutee.models.kinds import ADAPTER, config_file
@@ -39,22 +40,15 @@ def load(source: Any, kind: str, trust_remote_code: bool, spare_tokenizer: Any =
 
 
 def _with_adapters(auto: Any, folder: str, trust_remote_code: bool) -> Any:
+    extras.require("lora", f"The adapter in {folder}")
+    import peft
     from transformers import GenerationConfig
 
-    peft = require_peft()
     name = peft.PeftConfig.from_pretrained(folder).base_model_name_or_path
     base = auto.from_pretrained(name, dtype="float32", trust_remote_code=trust_remote_code)
     if Path(folder, "generation_config.json").is_file():
         base.generation_config = GenerationConfig.from_pretrained(folder)
     return peft.PeftModel.from_pretrained(base, folder).merge_and_unload()
-
-
-def require_peft() -> Any:
-    try:
-        import peft
-    except ImportError:
-        raise TuteeError("LoRA needs Tutee's `lora` extra: pip install peft.") from None
-    return peft
 
 
 def _fresh(auto: Any, path: Path, kind: str, tokenizer: Any, trust_remote_code: bool) -> Any:

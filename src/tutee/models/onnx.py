@@ -4,7 +4,6 @@ import logging
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +17,6 @@ MAX_BYTES = 2_000_000_000
 """One ONNX file holds no more."""
 
 Feed = Mapping[str, Tensor]
-
-
-def require() -> None:
-    if not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):
-        raise TuteeError("ONNX needs Tutee's `onnx` extra: pip install onnx onnxruntime onnxscript.")
 
 
 @contextmanager

@@ -5,18 +5,15 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from tutee.errors import TuteeError
+from tutee import extras
 from tutee.models import hub, kinds
 
 
 def load(source: Any, trust: bool, spare_tokenizer: Any = None) -> Any:
     """A `SentenceTransformer` of Tutee's own."""
-    try:
-        from sentence_transformers import SentenceTransformer
-    except ImportError:
-        raise TuteeError(
-            "Embedding models need Tutee's `embeddings` extra: pip install sentence-transformers."
-        ) from None
+    extras.require("embeddings", "An embedding model")
+    from sentence_transformers import SentenceTransformer
+
     if kinds.is_a(source, "SentenceTransformer"):
         return copy.deepcopy(source).eval()
     with hub.loading(source, "an embedding model"), tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:

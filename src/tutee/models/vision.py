@@ -1,12 +1,12 @@
 """Loading a transformers or timm model of images, and its processor."""
 
 import copy
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
+from tutee import extras
 from tutee.errors import TuteeError
 from tutee.models import hub
 from tutee.models.kinds import stored_config
@@ -16,8 +16,8 @@ def load(source: Any, *, head: bool, trained: bool, trust: bool, spare_processor
     """A classifier of Tutee's own in fp32, or without a `head` a backbone."""
     from transformers import AutoConfig, AutoModel, AutoModelForImageClassification
 
-    if isinstance(source, str) and "pretrained_cfg" in stored_config(source) and not find_spec("timm"):
-        raise TuteeError(f"{source} needs Tutee's `timm` extra: pip install timm.")
+    if isinstance(source, str) and "pretrained_cfg" in stored_config(source):
+        extras.require("timm", source)
     auto = AutoModelForImageClassification if head else AutoModel
     with hub.loading(source, "a model of images"):
         if isinstance(source, str) and Path(source).is_file() and not trained:

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tutee.models.hardware import forwarding, sent
+from tutee.models.blocks import forwarding
+from tutee.models.hardware import sent
 from tutee.objectives.soft_targets import Batch, SoftTargets
 
 

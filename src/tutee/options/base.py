@@ -105,12 +105,18 @@ class Options(BaseModel):
         return extra[trait]
 
     @classmethod
+    def choices(cls, name: str) -> list[str]:
+        def within(kind: Any) -> list[str]:
+            parts = get_args(kind)
+            return list(parts) if get_origin(kind) is Literal else [own for part in parts for own in within(part)]
+
+        return within(cls.model_fields[name].annotation)
+
+    @classmethod
     def help(cls, name: str) -> str:
         """The option's text, with its choices and its default where the text does not give them."""
         field = cls.model_fields[name]
-        kinds = [kind for kind in (field.annotation, *get_args(field.annotation)) if get_origin(kind) is Literal]
-        choices = [choice for kind in kinds for choice in get_args(kind)]
-        text = f"{field.description}"
+        text, choices = f"{field.description}", cls.choices(name)
         if not all(choice in text for choice in choices):
             text += f" One of {listed(choices)}."
         if not field.is_required() and field.default is not False and field.default not in (None, []):

@@ -1,5 +1,7 @@
 """The names of tasks, losses and metrics, and of the cases in which an option does anything."""
 
+from collections.abc import Mapping
+
 LOSSES = ("forward-kl", "reverse-kl", "jsd", "skew-kl", "logit-mse", "dkd", "dist", "standardised-kl")
 METRICS = ("accuracy", "macro-f1", "micro-f1", "balanced-accuracy")
 TEXT, TENSOR, TABLE = "text-classification", "tensor-classification", "table-classification"
@@ -60,3 +62,27 @@ WITH_DATA, WITH_TOPICS, WITH_PRINCIPLES = (
 WITH_DIFFUSION, WITH_GUIDANCE = "a diffusion model", "a diffusion pipeline that reads prompts"
 WITH_OWN_SAMPLES = "a diffusion model that learns from its own samples"
 WITH_EMA, WITH_EXITS = "--teacher ema", "--teacher self"
+
+
+def holding(conditions: Mapping[str, object]) -> set[str]:
+    """The cases whose condition is true."""
+    return {name for name, holds in conditions.items() if holds}
+
+
+SECTIONS = {
+    "Text, tables and classes": (
+        *(WITH_TEXT, WITH_COLUMNS, WITH_NAMES, WITH_LABELS, WITH_CLASSES),
+        *(WITH_LOGITS, WITH_MIXTURES, WITH_TRANSFORMERS, WITH_VECTORS),
+    ),
+    "A student cut from the teacher": (WITH_CUT,),
+    "Modules and functions of your own": (WITH_MODULE, WITH_CALLABLE, WITH_OWN_CODE),
+    "Images": (WITH_IMAGES, WITH_IMAGE_MODULE),
+    "Language models": (
+        *(WITH_LANGUAGE, WITH_PROMPTS, WITH_GENERATION, WITH_DRAWS, WITH_TEACHER_ANSWERS),
+        *(WITH_LORA, WITH_ON_POLICY, WITH_SAME_WIDTH),
+    ),
+    "APIs": (WITH_API,),
+    "Diffusion models": (WITH_DIFFUSION, WITH_GUIDANCE, WITH_OWN_SAMPLES),
+    "Self-distillation": (WITH_EMA,),
+}
+"""The headings of `--help`. An option stands under that of its first case."""

@@ -215,6 +215,12 @@ class TrainOptions(DecodingOptions, ScoringOptions):
     checkpoint_seconds: Annotated[float, Field(ge=0)] | None = option(
         None, "The time between checkpoints. Default: 60, or 300 for a language model.", changes_result=False
     )
+    track: Annotated[list[Literal["tensorboard", "wandb"]] | None, BeforeValidator(as_list)] = option(
+        None, "Also send curves and scores to tensorboard, in --out, or to wandb, or both.", changes_result=False
+    )
+
+    def usual_warmup(self) -> float:
+        return 0.06 * (self.schedule != "constant") if self.warmup is None else self.warmup
 
 
 class StudyOptions(TrainOptions):

@@ -5,9 +5,13 @@ import json
 from pathlib import Path
 from typing import Any, Self
 
+from tutee import __version__
 from tutee.report import spending, terminal
 from tutee.report.page import render_page
 from tutee.report.styles import style_of
+
+FORMAT = 1
+HEADER = {"format": FORMAT, "tutee": __version__}
 
 
 def _write_json(path: Path, content: dict[str, Any]) -> None:
@@ -19,7 +23,7 @@ class Report(dict[str, Any]):
 
     @classmethod
     def with_verdict(cls, figures: dict[str, Any]) -> Self:
-        return cls(verdict=style_of(figures).verdict(figures), **figures)
+        return cls(verdict=style_of(figures).verdict(figures), **HEADER, **figures)
 
     def save(self, folder: Path) -> None:
         _write_json(folder / "report.json", self)

@@ -40,8 +40,7 @@ def export_text(export: Figures) -> str:
     if export["format"] == "gguf":
         return (
             f"{export['file']} has {export['bytes']['gguf'] / 1e6:,.1f} MB. Its weights choose the model's own token "
-            f"at "
-            f"{score(export['agreement'])} of {export['tokens']:,} places."
+            f"at {score(export['agreement'])} of {export['tokens']:,} places."
         )
     names = {"torch": "torch", "onnx": "ONNX" + " int8" * export["int8"]}
     rows = [

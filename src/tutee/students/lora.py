@@ -3,12 +3,11 @@
 import warnings
 from typing import Any
 
-from tutee.models.loading import require_peft
-
 
 def adapt(model: Any, rank: int) -> Any:
     """Freeze `model` and add adapters to all its linear layers but the head, in place. Returns peft's wrapper."""
-    peft = require_peft()
+    import peft
+
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it rightly by itself
         return peft.get_peft_model(model, peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear"))

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
@@ -17,6 +16,7 @@ from tutee.models.denoiser import Condition
 from tutee.models.hardware import sent
 from tutee.models.memory import is_out_of_memory
 from tutee.models.schedules import Schedule
+from tutee.tasks.module import save_weights
 
 SAMPLING = "_tutee_sampling"
 
@@ -166,10 +166,7 @@ class PlainDenoiser(Diffusion):
         self.schedule.scheduler(steps).save_pretrained(folder)
         if hasattr(network, "save_pretrained"):
             return network.save_pretrained(folder)  # type: ignore[operator]
-        weights = {
-            name: own.cpu().clone(memory_format=torch.contiguous_format) for name, own in network.state_dict().items()
-        }
-        return save_file(weights, folder / "model.safetensors")
+        return save_weights(network, folder)
 
     def usage(self, steps: int) -> str:
         kind, given = type(self.schedule.scheduler(steps)).__name__, self.conditions

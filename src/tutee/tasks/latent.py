@@ -14,8 +14,9 @@ from torch.utils._pytree import tree_map
 
 from tutee.data.images import has_room
 from tutee.errors import TuteeError, cause
+from tutee.models.blocks import forwarding, seeded
 from tutee.models.denoiser import Condition, Denoiser
-from tutee.models.hardware import Arithmetic, forwarding, seeded, sent
+from tutee.models.hardware import Arithmetic, sent
 from tutee.tasks.diffusion import Diffusion
 
 

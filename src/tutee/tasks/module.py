@@ -155,11 +155,7 @@ class ModuleClassifier(Network):
         if hub.is_transformers(self.model):
             with hub.hushed():
                 return self.model.save_pretrained(folder)
-        # Tied weights are written under each of their names, so that a plain `load_state_dict` works.
-        weights = {
-            name: w.cpu().clone(memory_format=torch.contiguous_format) for name, w in self.model.state_dict().items()
-        }
-        save_file(weights, folder / "model.safetensors")
+        save_weights(self.model, folder)
         config = json.dumps({"tutee_format": FORMAT, **self._config()}, indent=1, ensure_ascii=False)
         (folder / "config.json").write_text(config, encoding="utf-8")
         return None
@@ -195,6 +191,12 @@ class ModuleClassifier(Network):
             'model.load_state_dict(load_file(f"{folder}/model.safetensors"))\n'
             "model.eval()"
         )
+
+
+def save_weights(model: nn.Module, folder: Path) -> None:
+    """Tied weights are written under each of their names, so that a plain `load_state_dict` works."""
+    weights = {name: own.cpu().clone(memory_format=torch.contiguous_format) for name, own in model.state_dict().items()}
+    save_file(weights, folder / "model.safetensors")
 
 
 def _describe(module: nn.Module) -> dict[str, Any] | None:

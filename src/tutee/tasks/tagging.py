@@ -31,15 +31,9 @@ class Tagger(TextNetwork):
     def probes(self) -> Inputs:
         return Words.of([text.split() for text in PROBES[:, 0]])
 
-    def _frame(self) -> tuple[list[int], list[int]]:
-        """The special tokens before and after a text."""
-        sample = self.tokenizer("a", return_special_tokens_mask=True)
-        own = np.flatnonzero(np.array(sample["special_tokens_mask"]) == 0)
-        return sample["input_ids"][: own[0]], sample["input_ids"][own[-1] + 1 :]
-
     def _tokens(self, inputs: Inputs, packed: bool) -> WordTokens:
         assert isinstance(inputs, Words)
-        before, after = self._frame()
+        before, after = hub.frame(self.tokenizer)
         room = self.max_length - len(before) - len(after)
         codes, distinct = pd.factorize(inputs.words)
         # With its space, a word has the tokens that it has within a text.

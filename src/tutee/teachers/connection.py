@@ -10,6 +10,7 @@ from threading import Event
 from typing import Any
 
 from tutee.errors import TuteeError, cause, shorten
+from tutee.files import encodable
 from tutee.teachers.budget import Budget
 from tutee.teachers.chat import FAILED, NOT_ASKED, REJECTED, Reply, Request
 from tutee.teachers.providers import Endpoint
@@ -156,7 +157,7 @@ class Connection:
         reply = self.protocol.reply(json.loads(response.content), request)
         self._settle(reply.usage)
         server.answered = True
-        return reply._replace(text=server.without_key(reply.text).encode(errors="replace").decode(), ms=ms)
+        return reply._replace(text=encodable(server.without_key(reply.text)), ms=ms)
 
     def _unknown_extra(self, complaint: str, request: Request, dropped: set[str]) -> str | None:
         sent = self.protocol.body(request, dropped).keys() - dropped

@@ -128,9 +128,8 @@ class LanguageTeacher(TokenTeacher):
             part = [examples[index] for index in group]
             with torch.no_grad(), model.arithmetic.active():
                 states, features = model(part)
-                if (
-                    states.is_cpu or form.name == DRAWS
-                ):  # on a GPU the look would stall a step, whose loss shows it anyway
+                # On a GPU the look would stall a step, whose loss shows it anyway.
+                if states.is_cpu or form.name == DRAWS:
                     self._refuse_not_finite(states)
                 return states, features, self._in_form(states, part, form).split([len(own.places) for own in part])
 

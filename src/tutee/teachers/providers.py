@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 from urllib.parse import urlsplit
 
+from tutee import extras
 from tutee.errors import TuteeError
 from tutee.teachers.chat import CUT_OFF, ENDED, REFUSED, Reply, Request
 from tutee.teachers.choices import Token, chances
@@ -177,10 +178,5 @@ class Endpoint:
         return url.rstrip("/")
 
     def sdk(self) -> Any:
-        try:
-            return importlib.import_module(self.protocol.sdk)
-        except ImportError:
-            name = self.protocol.sdk
-            raise TuteeError(
-                f"{self.provider}:{self.model} needs Tutee's `{name}` extra: pip install {name}."
-            ) from None
+        extras.require(self.protocol.sdk, f"{self.provider}:{self.model}")
+        return importlib.import_module(self.protocol.sdk)

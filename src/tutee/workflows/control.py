@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from tutee import tracking
 from tutee.engine.fit import Judgement
 from tutee.metrics import predictions, within_noise
 from tutee.tasks.network import Network
@@ -90,7 +91,8 @@ def _held_out_hits(
         hits.append(right.reshape(len(held), -1).mean(1))
         return Judgement(float(hits[-1].mean()), 0.0)
 
-    trained = lesson.train(
-        rows, 0, judge=record, validations=VALIDATIONS, steps=steps, learning_rate=rate, label="Control trial"
-    )
+    with tracking.to(()):
+        trained = lesson.train(
+            rows, 0, judge=record, validations=VALIDATIONS, steps=steps, learning_rate=rate, label="Control trial"
+        )
     return {point["step"]: right for point, right in zip(trained.history.validations, hits, strict=True)}

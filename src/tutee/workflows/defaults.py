@@ -61,6 +61,6 @@ def recipe_defaults(
         "batch_size": batch_size,
         "learning_rate": options.learning_rate or _learning_rate(student, options),
         "optimizer": options.optimizer or ("lazy-adamw" if text and student.device.type == "cpu" else "adamw"),
-        "warmup": options.warmup if options.warmup is not None else 0.06 * (options.schedule != "constant"),
+        "warmup": options.usual_warmup(),
         "precision": student.arithmetic(options.precision, training=True).precision,
     }

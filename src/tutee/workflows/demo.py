@@ -8,7 +8,7 @@ from sklearn.model_selection import train_test_split
 from torch import nn
 
 from tutee import progress
-from tutee.models.hardware import seeded
+from tutee.models.blocks import seeded
 from tutee.options import DemoOptions
 from tutee.workflows.train import Result, distill
 

@@ -12,12 +12,13 @@ from tutee.metrics import predictions
 from tutee.options import ENCODERS, LANGUAGE_MODELS, EvaluateOptions
 from tutee.report import Report
 from tutee.workflows.encoders import use as encoders
+from tutee.workflows.hand_over import HandOver
 from tutee.workflows.language import use as language
-from tutee.workflows.measure import Pair, check_metric, choose_metric, disputed_labels, measure, reference
+from tutee.workflows.measure import check_metric, choose_metric, disputed_labels, measure, reference
 from tutee.workflows.opening import Named, task_of
 from tutee.workflows.output import Output
-from tutee.workflows.predict import its_run, model_logits, open_scene
 from tutee.workflows.scene import teachers_of
+from tutee.workflows.trained import its_run, model_logits, open_scene
 
 
 def evaluate(model: Any, data: Any = None, teacher: Any = None, **given: Any) -> Report:
@@ -48,7 +49,7 @@ def _evaluate_classifier(
 ) -> Report:
     check_metric(options.metric)
     scene, threshold = open_scene(options, named, teachers, "data", ledger)
-    truncated, labels = scene.count_truncated(scene.models), scene.labels
+    truncated, labels = scene.count_truncated(*scene.models), scene.labels
     asked, shuffled = time.perf_counter(), np.argsort(scene.rows.keys, kind="stable")
     rows = np.sort(shuffled[scene.answered(shuffled)])
     scene.account.refuse_too_few(evaluation=rows)
@@ -60,7 +61,7 @@ def _evaluate_classifier(
     metric = choose_metric(options.metric, truth, len(scene.classes))
     figures = measure(scene, metric, rows, logits, {"student": scene.models[0]})
     if scene.teachers:
-        figures["hand_over"] = Pair(metric, labels, logits["student"], logits["teacher"]).hand_over(threshold)
+        figures["hand_over"] = HandOver(metric, labels, logits["student"], logits["teacher"]).hand_over(threshold)
         figures["disputed"] = disputed_labels(scene, rows, logits["teacher"])
     figures |= {
         "teacher_weight": None,

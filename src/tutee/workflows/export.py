@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from tutee import files, progress
+from tutee import extras, files, progress
 from tutee.data.inputs import Inputs
 from tutee.errors import TuteeError
 from tutee.metrics import class_counts, correct, predictions
@@ -25,8 +25,8 @@ from tutee.tasks.text import TextNetwork
 from tutee.workflows.encoders.scene import EncoderScene
 from tutee.workflows.language.export import write_checked
 from tutee.workflows.opening import Named
-from tutee.workflows.predict import its_run, open_scene
 from tutee.workflows.run_file import PYTHON_OBJECT
+from tutee.workflows.trained import its_run, open_scene
 
 CHECKED_ROWS, CALIBRATION_BATCHES, RARE_ROWS = 1000, 8, 5
 LEAST_AGREEMENT = {False: 0.999, True: 0.97}
@@ -43,7 +43,7 @@ def export(model: Any, out: Any = None, **given: Any) -> Export:
     options = ExportOptions.parse({"model": model, "out": out, **given})
     named = Named.of(options.model, "model")
     options = options.replace(format=_format(options, named))
-    (gguf if options.format == "gguf" else onnx).require()
+    extras.require(str(options.format), str(options.format).upper())
     _refuse_replacing(options)
     with progress.silenced(options.quiet), files.writing(options.out):
         write = _as_gguf(options, named) if options.format == "gguf" else _as_onnx(options, named)

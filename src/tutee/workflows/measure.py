@@ -1,11 +1,11 @@
 """The figures of a report, from each model's logits on the evaluation rows."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from tutee import __version__, metrics
+from tutee import metrics
 from tutee.data.labels import labelled
 from tutee.errors import TuteeError, cause, choice_hint
 from tutee.metrics import Metric, confidences, predictions
@@ -15,10 +15,7 @@ from tutee.models.predictor import Predictor
 from tutee.options import METRICS
 from tutee.workflows.scene import Scene
 
-FORMAT = 1
 EXAMPLES, DISPUTED_FROM = 20, 0.9
-HAND_OVER_AGREEMENT = 0.99
-SHARES = np.linspace(0, 1, 101)
 
 
 def check_metric(given: Any) -> None:
@@ -56,12 +53,12 @@ def measure(
 
     def figures(role: str) -> dict[str, Any]:
         own = answers[role][scored]
-        compared = role != "teacher" and "teacher" in answers
+        has_teacher = role != "teacher" and "teacher" in answers
         return {
             **costs[role],
             "score": metric(truth, own),
             "interval": metric.interval(truth, own),
-            "agreement": float(metrics.correct(answers["teacher"], answers[role]).mean()) if compared else None,
+            "agreement": float(metrics.correct(answers["teacher"], answers[role]).mean()) if has_teacher else None,
             "scores": {name: Metric(name, len(classes))(truth, own) for name in METRICS},
             "classes_named": int(own.any(0).sum()) if multi_label else len(np.unique(own)),
             "per_class": metrics.per_class(truth, own, len(classes)),
@@ -70,12 +67,9 @@ def measure(
 
     support = truth.sum(0) if multi_label else np.bincount(truth, minlength=len(classes))
     commonest = np.broadcast_to(support > len(truth) / 2 if multi_label else support.argmax(), truth.shape)
-    taught = "distilled" if "distilled" in logits else "student"
-    pairs = {"student_minus_teacher": ("student", "teacher"), "distilled_minus_control": (taught, "control")}
+
     against_teacher = {"accuracy": "agreement"}.get(metric.name, f"{metric.name} agreement")
     return {
-        "format": FORMAT,
-        "tutee": __version__,
         "task": scene.task,
         "multi_label": multi_label,
         "metric": metric.name if by_labels else against_teacher,
@@ -86,13 +80,20 @@ def measure(
         "models": {"teacher": None, "student": None, "control": None} | {role: figures(role) for role in logits},
         "differences": {
             name: metric.difference(truth, answers[a][scored], answers[b][scored])
-            for name, (a, b) in pairs.items()
-            if by_labels and b in logits
+            for name, (a, b) in compared(logits).items()
+            if by_labels
         },
         "disagreements": _disagreements(scene, rows, logits) if "teacher" in logits else [],
         "rows": {"eval": len(rows), "scored": len(truth), "skipped": scene.rows.skipped},
         "teacher_truncated": scene.count_shortened(rows),
     }
+
+
+def compared(roles: Collection[str]) -> dict[str, tuple[str, str]]:
+    """The differences that a report gives between models of these roles."""
+    taught = "distilled" if "distilled" in roles else "student"
+    pairs = {"student_minus_teacher": ("student", "teacher"), "distilled_minus_control": (taught, "control")}
+    return {name: pair for name, pair in pairs.items() if pair[1] in roles}
 
 
 def reference(labels: np.ndarray, teacher_answers: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
@@ -161,31 +162,3 @@ def disputed_labels(scene: Scene, rows: np.ndarray, teacher_logits: np.ndarray) 
     found = np.flatnonzero(wrong & (sure >= DISPUTED_FROM))
     worst = found[np.argsort(-sure[found], kind="stable")[:EXAMPLES]]
     return {"count": len(found), "rows": [_example(scene, rows[i], {"teacher": teacher_logits[i]}) for i in worst]}
-
-
-class Pair:
-    """A student that hands the rows below some confidence to its teacher."""
-
-    def __init__(self, metric: Metric, labels: np.ndarray, student: np.ndarray, teacher: np.ndarray) -> None:
-        multi_label = labels.ndim > 1
-        self.metric, self.by_labels = metric, bool(labelled(labels).any())
-        self.student, self.teacher = predictions(student, multi_label), predictions(teacher, multi_label)
-        self.scored, self.truth = reference(labels, self.teacher)
-        self.confidence = confidences(student, multi_label)
-        self.thresholds = [0.0, *np.quantile(self.confidence, SHARES[1:-1]).tolist(), float(np.nextafter(1, 2))]
-
-    def at(self, threshold: float) -> dict[str, float]:
-        sent = self.confidence < threshold
-        answers = self.student.copy()
-        answers[sent] = self.teacher[sent]
-        return {"share": float(sent.mean()), "score": self.metric(self.truth, answers[self.scored])}
-
-    def threshold(self) -> float:
-        """The lowest at which the pair scores what the teacher does, or without labels nearly always agrees."""
-        goal = self.at(self.thresholds[-1])["score"] * (1 if self.by_labels else HAND_OVER_AGREEMENT)
-        return min(1.0, next(threshold for threshold in self.thresholds if self.at(threshold)["score"] >= goal))
-
-    def hand_over(self, threshold: float | None) -> dict[str, Any]:
-        chosen = {"share": None, "score": None} if threshold is None else self.at(threshold)
-        curve = [self.at(point) for point in self.thresholds[::2]]
-        return {"threshold": threshold, **chosen, "curve": curve}

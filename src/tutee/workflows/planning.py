@@ -21,8 +21,8 @@ from tutee.errors import TuteeError, cause, choice_hint, counted
 from tutee.losses import soft_term, yes_no_logits
 from tutee.metrics import predictions
 from tutee.models import specs
+from tutee.models.blocks import seeded
 from tutee.models.fingerprint import fingerprint
-from tutee.models.hardware import seeded
 from tutee.models.predictor import SMALLEST_PROBABILITY
 from tutee.options import LOSSES, TrainOptions
 from tutee.report import Estimate
@@ -106,7 +106,7 @@ class Plan:
         self.has_labels = bool(labelled(scene.labels[split.train]).any())
         if options.teacher_weight == 0 and not self.has_labels:
             raise TuteeError("--teacher-weight 0 leaves nothing to learn from: no training row has a label.")
-        scene.note(*split.notes())
+        scene.notes.add(*split.notes())
         self._class_weights = ClassWeights(options.class_weight, scene.classes, scene.multi_label)
         self.teacher_seconds, self.answered = 0.0, np.ones(len(rows), bool)
         self.truncated: int | None = None
@@ -120,7 +120,7 @@ class Plan:
             if loss in NEED_SEVERAL_CLASSES and scene.multi_label:
                 raise TuteeError(f"--loss {loss} does not suit multi-label data. Use forward-kl.")
             if loss in NEED_SEVERAL_CLASSES and len(scene.classes) == 2:
-                scene.note(f"With two classes {loss} loses some of its point: {NEED_SEVERAL_CLASSES[loss]}.")
+                scene.notes.add(f"With two classes {loss} loses some of its point: {NEED_SEVERAL_CLASSES[loss]}.")
 
     @cached_property
     def identity(self) -> dict[str, str | None]:
@@ -176,7 +176,7 @@ class Plan:
         options = scene.options = self.asked.replace(**earlier)
         if self.cut:
             sample = scene.rows.inputs.take(train), scene.rows.keys[train]
-            cut, options = cut_network(scene.teachers[0], *sample, options, scene.note)
+            cut, options = cut_network(scene.teachers[0], *sample, options, scene.notes.add)
             self.student = new_student(scene, options, train, cut)
         if options.features is None and _attention_helps(scene, options):
             options = options.replace(features=["attention"])
@@ -184,7 +184,7 @@ class Plan:
         if scene.task == case.IMAGE and not options.views and any(teacher.paid for teacher in scene.teachers):
             options = options.replace(views=1)
         if self.truncated is None:
-            self.truncated = scene.count_truncated([self.student, *scene.teachers])
+            self.truncated = scene.count_truncated(self.student, *scene.teachers)
         count = options.mixtures
         if count is None:
             # A stated length is part of a stated recipe, and a callable may charge for every row.
@@ -245,7 +245,7 @@ class Plan:
         encoded = self.student.encode(inputs)
         passes = encoded.batches(split.train[: options.batch_size], options.micro_batch_size, training=True)
         if options.loss == "dist" and (len(list(passes)) > 1 or processes.count() > 1):
-            scene.note("Steps are split into several passes, and dist correlates classes within each pass.")
+            scene.notes.add("Steps are split into several passes, and dist correlates classes within each pass.")
         return Lesson(
             options=self.options,
             student=self.student,

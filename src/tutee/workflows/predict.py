@@ -1,37 +1,28 @@
 """`tutee predict`: a label and a confidence, or a completion, for each row."""
 
 import json
-import os
 import re
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
-from tutee import files, progress
-from tutee.data.labels import class_order
+from tutee import progress
 from tutee.errors import TuteeError, counted
 from tutee.metrics import confidences, predictions
-from tutee.models import loading
 from tutee.models.predictor import all_outputs
 from tutee.options import (
     ENCODERS,
     IMAGE,
     LANGUAGE_MODELS,
-    TEXT,
-    EvaluateOptions,
-    ExportOptions,
     PredictOptions,
-    RunOptions,
 )
 from tutee.report import spending
-from tutee.workflows import run_file
 from tutee.workflows.encoders import use as encoders
 from tutee.workflows.language import use as language
-from tutee.workflows.measure import FORMAT, class_names
-from tutee.workflows.opening import Named, open_saved, read_json
-from tutee.workflows.scene import Scene, teachers_of
+from tutee.workflows.measure import class_names
+from tutee.workflows.opening import Named
+from tutee.workflows.scene import teachers_of
+from tutee.workflows.trained import its_run, model_logits, open_scene
 
 
 def predict(model: Any, data: Any = None, **given: Any) -> list[dict[str, Any]]:
@@ -51,7 +42,7 @@ def predict(model: Any, data: Any = None, **given: Any) -> list[dict[str, Any]]:
         threshold = threshold if options.threshold is None else options.threshold
         if scene.teachers and threshold is None:
             raise TuteeError("The model has no report with a hand-over threshold. Give one with --threshold.")
-        scene.count_truncated(scene.models[:1])
+        scene.count_truncated(scene.models[0])
         if getattr(scene.model, "gives_vectors", False):
             return [{"embedding": row} for row in all_outputs(scene.models[0], scene.rows.inputs).tolist()]
         logits = model_logits(scene)
@@ -82,44 +73,3 @@ def _typed(names: list[str]) -> list[Any]:
         return [name == "True" for name in names]
     numbers = all(re.fullmatch(r"-?(0|[1-9][0-9]{0,14})(\.(0|[0-9]{0,8}[1-9]))?", name) for name in names)
     return list(map(json.loads, names)) if numbers else names
-
-
-def load(folder: str | os.PathLike[str], factory: Any = None) -> Any:
-    """The torch module that `tutee train` saved, in eval mode. `factory` builds a module with code of its own."""
-    named = Named.of(folder, "model")
-    if named.saved:
-        return open_saved(Path(named.found), named.saved, factory, device=torch.device("cpu")).model
-    if named.task in LANGUAGE_MODELS:
-        return loading.load(named.found, named.task, trust_remote_code=False)[0].eval()
-    return named.pretrained(named.task or TEXT, RunOptions(data=None), torch.device("cpu")).whole()
-
-
-def its_run(given: Any, model: Named) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The report and the options of the run that made a model; empty if Tutee did not."""
-    if isinstance(model.found, str) and Path(model.found, "run.yaml").is_file():
-        report = read_json(path := Path(model.found, "report.json"))
-        files.refuse_newer(report.get("format"), FORMAT, path)
-        return report, run_file.read(Path(model.found, "run.yaml"))
-    return getattr(given, "report", {}), getattr(given, "recipe", {})
-
-
-def open_scene(
-    options: PredictOptions | EvaluateOptions | ExportOptions,
-    model: Named,
-    teachers: list[Named],
-    role: str,
-    ledger: Path | None = None,
-) -> tuple[Scene, float | None]:
-    """The scene around a trained classifier, and the hand-over threshold that its run chose."""
-    report, recipe = its_run(options.model, model)
-    if options.factory is not None and "layers" not in model.saved:
-        raise TuteeError("--factory does nothing here: it needs the folder of a plain module. Leave it out.")
-    scene = Scene(options, teachers, model=model, data={role: options.data}, recipe=recipe, ledger=ledger)
-    options.refuse_idle(scene.cases)
-    return scene, report.get("hand_over", {}).get("threshold")
-
-
-def model_logits(scene: Scene) -> np.ndarray:
-    """The trained model's fp32 logits for all rows, in the order of the scene's classes."""
-    model, classes = scene.models[0], scene.classes
-    return all_outputs(model, scene.rows.inputs)[:, class_order(model.classes or classes, classes, model.name)]

@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any, Protocol
 
-from tutee import processes
+from tutee import processes, tracking
 from tutee.errors import TuteeError, flag, listed
 from tutee.options import TrainOptions
 from tutee.workflows import run_file
@@ -40,12 +40,13 @@ def begin(
     if resolved.teacher_weight == 0:
         resolved = resolved.replace(features=None, feature_weight=None)
     recipe = {"format": run_file.FORMAT} | run_file.plain(resolved, resolved.applicable(plan.cases))
-    recipe = {name: value for name, value in recipe.items() if name not in ("overwrite", "quiet", "dry_run")}
+    recipe = {name: value for name, value in recipe.items() if name not in ("overwrite", "quiet", "dry_run", "track")}
     if output and fresh:
         options = {"asked": _deciding(plan.asked), "resolved": _deciding(resolved)}
         output.remember({**options, "identity": plan.identity, "weighing": weighing})
         if not output.finished:
             output.publish(partial(run_file.write, values=recipe), finished=False)
+    tracking.start(recipe)
     return recipe
 
 

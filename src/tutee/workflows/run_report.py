@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 
 from tutee.workflows import run_file
+from tutee.workflows.hand_over import HandOver
 from tutee.workflows.lesson import Lesson
-from tutee.workflows.measure import Pair, disputed_labels, measure
+from tutee.workflows.measure import disputed_labels, measure
 from tutee.workflows.planning import Plan
 from tutee.workflows.teaching import Teaching, Trained
 
@@ -21,8 +22,8 @@ def run_figures(plan: Plan, lesson: Lesson, trained: dict[str, Trained], weighin
     # Without labels a threshold can only aim at the teacher's answers, which is no aim for a teacher in doubt.
     if len(lesson.with_labels(held)) or (len(held) and weighing["weight"] >= 0.5):
         own = lesson.logits(models["student"], held)
-        threshold = Pair(lesson.metric, lesson.labels[held], own, lesson.teacher_logits[held]).threshold()
-    pair = Pair(lesson.metric, lesson.labels[split.eval], logits["student"], logits["teacher"])
+        threshold = HandOver(lesson.metric, lesson.labels[held], own, lesson.teacher_logits[held]).threshold()
+    pair = HandOver(lesson.metric, lesson.labels[split.eval], logits["student"], logits["teacher"])
     used = np.concatenate([split.train, split.validation, split.eval])
     return training_figures(report, lesson, trained, weighing, plan.cut, plan.truncated or 0) | {
         "hand_over": pair.hand_over(threshold),

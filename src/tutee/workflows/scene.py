@@ -22,7 +22,7 @@ from tutee.data.labels import ClassIndex, canonical, same_classes, unnamed
 from tutee.data.read import Reader
 from tutee.data.rows import Rows, Wanted
 from tutee.data.source import Source
-from tutee.errors import NotFiniteError, TuteeError, counted, listed
+from tutee.errors import NotFiniteError, TuteeError, listed
 from tutee.models.hardware import choose_device
 from tutee.models.predictor import Predictor
 from tutee.options import IMAGE, TABLE, TENSOR, TEXT, ApiOptions, RunOptions
@@ -34,6 +34,7 @@ from tutee.teachers.prompted import ApiClassifier
 from tutee.workflows.buying import Account
 from tutee.workflows.opening import Named
 from tutee.workflows.prompting import PROMPTED, chat_classifier, zero_shot_if_nli
+from tutee.workflows.truncation import note_truncated
 
 TURN_ROWS = 64
 
@@ -60,7 +61,7 @@ class Scene:
         `recipe` holds the options of the run that made `model`, whose columns are used where the data has them.
         """
         self.options, self.device = options, choose_device(options.device)
-        self.notes: list[str] = []
+        self.notes = progress.Notes()
         self._image_size = options.image_size or int((recipe or {}).get("image_size", 0))
         named = [*([model] if model else []), *teachers]
         # transformers takes seconds to load a model, so a fault in the data is found first.
@@ -118,9 +119,9 @@ class Scene:
             with files.writing(options.cache_folder()):
                 options.cache_folder().mkdir(parents=True, exist_ok=True)
         self.rows = Rows(sources, wanted, options.cache_folder())
-        self.note(*self.rows.notes)
+        self.notes.add(*self.rows.notes)
         if isinstance(self.rows.inputs, Texts) and self.rows.inputs.values.shape[1] == 1:
-            self.teachers = [zero_shot_if_nli(own, choices, instruction, self.note) for own in self.teachers]
+            self.teachers = [zero_shot_if_nli(own, choices, instruction, self.notes.add) for own in self.teachers]
             self._settle_multi_label()
         tabular = isinstance(self.rows.inputs, Table) or any(
             isinstance(own, EstimatorTeacher) for own in self.models[:1]
@@ -158,11 +159,6 @@ class Scene:
             usual = sizes.pop() if len(sizes) == 1 and not states_size else None
             resized = side and not (states_size and model in self.teachers)
             model.reads_images, model.image_size = True, (side, side) if resized else model.image_size or usual
-
-    def note(self, *notes: str) -> None:
-        for note in notes:
-            progress.say(note)
-        self.notes += notes
 
     def _reader(self, known: list[Any]) -> Reader:
         options = self.options
@@ -215,7 +211,7 @@ class Scene:
             ),
         }
         holds[case.WITH_IMAGE_MODULE] = holds[case.WITH_MODULE] and holds[case.WITH_IMAGES]
-        return {name for name, true in holds.items() if true}
+        return case.holding(holds)
 
     def _cached_teacher(self, index: int) -> CachedTeacher:
         if index not in self._cached:
@@ -246,7 +242,9 @@ class Scene:
             if names and (not same_classes(own, names) or (unnamed(own) and model is not self.model)):
                 model.classes = list(names)
             elif names and model is not self.model and list(map(canonical, own)) != list(map(canonical, names)):
-                self.note(f"{model.name} names its classes {listed(own)}, so they are matched to --labels by name.")
+                self.notes.add(
+                    f"{model.name} names its classes {listed(own)}, so they are matched to --labels by name."
+                )
         known = [model.classes or [] for model in self.models]
         from_data = self.rows.label_names() or []
         if names:
@@ -308,12 +306,8 @@ class Scene:
         limited = [t for t in self.teachers if getattr(t, "max_length", 0) < getattr(t, "token_limit", 0)]
         return int(np.any([teacher.truncated(self.rows.inputs.take(rows)) for teacher in limited], 0).sum())
 
-    def count_truncated(self, models: Sequence[Predictor]) -> int:
-        cut = np.flatnonzero(np.any([model.truncated(self.rows.inputs) for model in models], 0))
-        if len(cut):
-            first = self.rows.place(cut[0])
-            self.note(f"Truncated {counted(len(cut), 'row')} to fit a model or --max-length; the first is {first}.")
-        return len(cut)
+    def count_truncated(self, *models: Predictor) -> int:
+        return note_truncated(models, self.rows.inputs, self.rows.place, self.notes)
 
 
 def _known_columns(models: Sequence[Predictor]) -> tuple[list[Any] | None, dict[Any, bool]]:

@@ -7,7 +7,7 @@ from tutee.data.inputs import Table
 from tutee.data.labels import same_classes, unnamed
 from tutee.errors import TuteeError, listed
 from tutee.models import hub
-from tutee.models.hardware import seeded
+from tutee.models.blocks import seeded
 from tutee.options import IMAGE, TEXT, TrainOptions
 from tutee.students.anatomy import Anatomy
 from tutee.tasks.module import ModuleClassifier
@@ -30,7 +30,7 @@ def student_cases(scene: Scene, student: Named | None, options: TrainOptions) ->
         case.WITH_CUT: student is None and cuts,
         case.WITH_TRANSFORMERS: scene.task in (TEXT, IMAGE) and (student is None or student.is_transformers),
     }
-    return {name for name, true in holds.items() if true}
+    return case.holding(holds)
 
 
 def new_student(scene: Scene, options: TrainOptions, training_rows: np.ndarray, cut: Network | None = None) -> Network:

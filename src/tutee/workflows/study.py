@@ -10,20 +10,20 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from tutee import __version__, processes, progress
+from tutee import processes, progress
 from tutee.data.labels import NO_LABEL
 from tutee.errors import TuteeError
 from tutee.losses import gradient_balance
 from tutee.metrics import predictions
-from tutee.models.hardware import learning
+from tutee.models.blocks import learning
 from tutee.options import CLASSIFIERS, StudyOptions
 from tutee.report import Study
+from tutee.report.documents import HEADER
 from tutee.report.terminal import ARMS
 from tutee.workflows import run_file
 from tutee.workflows.control import labelled_steps, train_control
 from tutee.workflows.launch import in_processes
 from tutee.workflows.lesson import Lesson
-from tutee.workflows.measure import FORMAT
 from tutee.workflows.opening import task_of
 from tutee.workflows.output import Output
 from tutee.workflows.planning import Plan, open_teachers
@@ -51,6 +51,7 @@ def study(
 
 def _study(options: StudyOptions) -> Study:
     began = time.perf_counter()
+    options.refuse_changed(["track"], "in a study, whose result is its table")
     processes.refuse_unshared(options.cache_folder(), "--cache-dir")
     with progress.silenced(options.quiet), learning(), Output.claim(options.out, "study", options.overwrite) as output:
         if output:
@@ -74,8 +75,7 @@ def _study(options: StudyOptions) -> Study:
         for name, value, point in _sweeps(runs, lesson, options, weighing):
             sweeps.setdefault(name, []).append({"value": value, **point})
         result = Study(
-            format=FORMAT,
-            tutee=__version__,
+            HEADER,
             task=plan.scene.task,
             metric=lesson.metric.name,
             seeds=runs.seeds,

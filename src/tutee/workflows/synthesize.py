@@ -8,7 +8,7 @@ from typing import Any
 from tutee import options as case
 from tutee import progress
 from tutee.data.dialogues import TextReader
-from tutee.errors import TuteeError, counted
+from tutee.errors import TuteeError, counted, refuse_any
 from tutee.models import specs
 from tutee.options import SynthesisOptions
 from tutee.report import Estimate, Funnel
@@ -88,8 +88,7 @@ def _check(options: SynthesisOptions) -> None:
             for own in (options.data, options.seed_tasks, options.eval_data)
         ),
     }
-    if fault := next((message for message, true in faults.items() if true), None):
-        raise TuteeError(fault)
+    refuse_any(faults)
     holds = {
         case.WITH_API: any(map(Endpoint.of, models)),
         case.WITH_TEACHER: options.teacher is not None,
@@ -98,7 +97,7 @@ def _check(options: SynthesisOptions) -> None:
         case.WITH_TOPICS: options.topics is not None,
         case.WITH_PRINCIPLES: revises,
     }
-    options.refuse_idle({name for name, true in holds.items() if true})
+    options.refuse_idle(case.holding(holds))
 
 
 class _Work:

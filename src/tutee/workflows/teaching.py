@@ -17,7 +17,8 @@ from tutee.engine.fit import History, Judgement, Validation, fit
 from tutee.engine.objective import Objective
 from tutee.engine.optimizers import Recipe
 from tutee.models import specs
-from tutee.models.hardware import has_idle_cores, seeded
+from tutee.models.blocks import seeded
+from tutee.models.hardware import has_idle_cores
 from tutee.models.predictor import gather
 from tutee.objectives.features import Tutor, WithFeatures
 from tutee.objectives.soft_targets import SoftTargets, Targets

@@ -6,9 +6,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tutee import processes, progress
+from tutee import processes, progress, tracking
 from tutee.errors import TuteeError
-from tutee.models.hardware import learning
+from tutee.models.blocks import learning
 from tutee.models.memory import naming_memory
 from tutee.options import DIFFUSION, ENCODERS, LANGUAGE_MODELS, OWN_TEACHERS, RunOptions, TrainOptions
 from tutee.report import Estimate, Report
@@ -55,20 +55,29 @@ def _train(options: TrainOptions, seconds_so_far: float) -> Result | Estimate:
         learning(),
         naming_memory(),
         Output.claim(out, "train", options.overwrite) as output,
+        tracking.to(options.track or (), options.out),
     ):
-        if isinstance(options.teacher, str) and options.teacher in OWN_TEACHERS:
-            _need_data(options)
-            return train_itself(options, output, began)
-        teachers = open_teachers(options)
-        task = task_of(teachers, options.task, options.labels)
-        if task == DIFFUSION:
-            return train_diffusion(options, teachers[0], output, began)
+        result = _by_task(options, output, began)
+        if isinstance(result, Result):
+            scores = {role: model["score"] for role, model in result.report["models"].items() if model}
+            tracking.curve(f"Report ({result.report['metric']})")(0, scores)
+        return result
+
+
+def _by_task(options: TrainOptions, output: Output | None, began: float) -> Result | Estimate:
+    if isinstance(options.teacher, str) and options.teacher in OWN_TEACHERS:
         _need_data(options)
-        if task in LANGUAGE_MODELS:
-            return train_language_model(options, task, teachers[0], output, began)
-        if task in ENCODERS:
-            return train_encoder(options, task, teachers[0], output, began)
-        return _train_classifier(options, teachers, output, began)
+        return train_itself(options, output, began)
+    teachers = open_teachers(options)
+    task = task_of(teachers, options.task, options.labels)
+    if task == DIFFUSION:
+        return train_diffusion(options, teachers[0], output, began)
+    _need_data(options)
+    if task in LANGUAGE_MODELS:
+        return train_language_model(options, task, teachers[0], output, began)
+    if task in ENCODERS:
+        return train_encoder(options, task, teachers[0], output, began)
+    return _train_classifier(options, teachers, output, began)
 
 
 def _train_classifier(

@@ -12,7 +12,6 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
-from tutee import __version__
 from tutee.data.images import Images, Picture
 from tutee.errors import TuteeError
 from tutee.metrics import frechet_distance
@@ -20,10 +19,9 @@ from tutee.models.latency import median_ms
 from tutee.models.predictor import all_outputs
 from tutee.objectives.progressive import noise
 from tutee.options import DIFFUSION, IMAGE_VECTORS
+from tutee.tallies import Tally, difference, ratio
 from tutee.teachers.diffusion import draw
-from tutee.text_metrics import Tally, difference, ratio
 from tutee.workflows.diffusion.planning import DiffusionPlan, Stage
-from tutee.workflows.measure import FORMAT
 from tutee.workflows.opening import Named
 
 SAMPLES, LARGE_SAMPLES, LARGE_FROM = 512, 64, 3 * 64 * 64
@@ -126,8 +124,6 @@ class Comparison:
         )
         real = plan.material.reference
         return {
-            "format": FORMAT,
-            "tutee": __version__,
             "task": DIFFUSION,
             "metric": "distance",
             "reference": "teacher" if real is None else "data",

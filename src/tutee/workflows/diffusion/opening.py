@@ -3,10 +3,10 @@
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.util import find_spec
 
 import torch
 
+from tutee import extras
 from tutee.errors import TuteeError
 from tutee.models import hub
 from tutee.models.hardware import choose_device
@@ -18,8 +18,7 @@ from tutee.workflows.opening import Named
 
 @contextmanager
 def hushed() -> Iterator[None]:
-    if not find_spec("diffusers"):
-        raise TuteeError("Diffusion models need Tutee's `diffusion` extra: pip install diffusers.")
+    extras.require("diffusion", "A diffusion model")
     from diffusers.utils import logging
 
     with hub.hushed(logging), hub.hushed():

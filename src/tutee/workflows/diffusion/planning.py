@@ -62,7 +62,7 @@ class DiffusionPlan:
         holds |= dict.fromkeys(
             (case.WITH_NAMES, case.WITH_LABELS), isinstance(model, PixelPipeline) and bool(model.classes)
         )
-        self.cases = {case.WITH_DIFFUSION, *(name for name, true in holds.items() if true)}
+        self.cases = {case.WITH_DIFFUSION, *case.holding(holds)}
         options.refuse_idle(self.cases)
         self.fingerprint = processes.once(fingerprint)(
             model.network, model.schedule.prediction, model.guidance, model.schedule.clip, model.shape
@@ -131,7 +131,7 @@ class DiffusionPlan:
             batch_size=min(batch_size, rows if self.material.samples else own),
             learning_rate=options.learning_rate or float(f"{min(2e-3, 1e-3 * (parameters / 5e5) ** -0.5):.2g}"),
             optimizer=options.optimizer or "adamw",
-            warmup=0.06 * (options.schedule != "constant") if options.warmup is None else options.warmup,
+            warmup=options.usual_warmup(),
             precision=Arithmetic.for_training(model.device, options.precision, self.size).precision,
             teacher_precision=self.teacher.arithmetic.precision,
             device=str(model.device),

@@ -13,11 +13,12 @@ from tutee.data.labels import NO_LABEL, canonical, unnamed
 from tutee.data.rows import MAX_CHARACTERS
 from tutee.data.source import Source
 from tutee.data.tags import Scheme
-from tutee.data.words import MAX_WORDS, WORD, Words, as_list, cleaned
+from tutee.data.words import MAX_WORDS, WORD, Words, as_list
 from tutee.errors import TuteeError, counted
+from tutee.files import encodable
 from tutee.metrics import confidences, probabilities
 from tutee.objectives.soft_targets import Targets
-from tutee.text_metrics import Tally, ratio
+from tutee.tallies import Tally, ratio
 from tutee.workflows.encoders.job import Job, Part
 
 WORD_NAMES = (("tokens", "words"),)
@@ -60,8 +61,9 @@ class Entities(Job):
             tags.append([] if role == "unlabelled" else _tags(own, names, source.place(row)))
             if len(text := "" if isinstance(cell, list) else str(cell)) > MAX_CHARACTERS:
                 raise TuteeError(f"{source.place(row)}: the text is over {MAX_CHARACTERS:,} characters. Split it.")
-            words = as_list(cell)
-            sentences.append(cleaned(words if words is not None else text.split() if tags[-1] else WORD.findall(text)))
+            if (words := as_list(cell)) is None:
+                words = text.split() if tags[-1] else WORD.findall(text)
+            sentences.append([encodable(str(word)) for word in words])
             if len(sentences[-1]) > MAX_WORDS:
                 raise TuteeError(f"{source.place(row)} has over {MAX_WORDS:,} words. Split it into sentences.")
             if tags[-1] and len(tags[-1]) != len(sentences[-1]):
@@ -72,8 +74,8 @@ class Entities(Job):
             raise TuteeError(f"{source.name} has no words in the column {found}.")
         if not self.answering and (empty := len(sentences) - len(kept)):
             self.skipped += empty
-            self.note(f"Skipped {counted(empty, 'row')} of {source.name} without words.")
-        self.note(*source.notes)
+            self.notes.add(f"Skipped {counted(empty, 'row')} of {source.name} without words.")
+        self.notes.add(*source.notes)
         group = columns.find("document") if found != columns.find("document") else None
         groups: list[Any] = [None] * len(frame) if group is None else [f"{role} {own}" for own in frame[group]]
         if self.group_column and (role == "data" or columns.find(self.group_column) is not None):

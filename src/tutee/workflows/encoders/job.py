@@ -18,7 +18,7 @@ from tutee.data.rows import Rows, Wanted
 from tutee.data.source import Source
 from tutee.objectives.soft_targets import NumberTargets, Targets
 from tutee.options import RunOptions
-from tutee.text_metrics import Tally
+from tutee.tallies import Tally
 
 
 class Part(NamedTuple):
@@ -45,7 +45,7 @@ class Job(ABC):
 
     def __init__(self, options: RunOptions, data: Mapping[str, Any], recipe: Mapping[str, Any]) -> None:
         """`recipe` holds the options of the run that made the model, whose columns are used where the data has them."""
-        self.options, self.recipe, self.notes, self.skipped = options, recipe, list[str](), 0
+        self.options, self.recipe, self.notes, self.skipped = options, recipe, progress.Notes(), 0
         self.answering = "data" not in data
         """Each row is to be answered, so none is skipped or repeated."""
         self.label_column, self.group_column = (getattr(options, n, None) for n in ("label_column", "group_column"))
@@ -55,11 +55,6 @@ class Job(ABC):
         self.parts = {
             role: self.read(role, reader.read(given, role)) for role, given in data.items() if given is not None
         }
-
-    def note(self, *notes: str) -> None:
-        for note in notes:
-            progress.say(note)
-        self.notes += notes
 
     @abstractmethod
     def read(self, role: str, source: Source) -> Part: ...
@@ -83,7 +78,7 @@ class Job(ABC):
                     or columns.usual(SCORE_NAMES, "label_column", texts or ())
                 )
         rows = Rows({role: source}, Wanted(text, texts, None, label, self.group_column, keep_empty=self.answering))
-        self.note(*rows.notes)
+        self.notes.add(*rows.notes)
         self.skipped += rows.skipped
         self.latest_columns = rows.columns
         return Part(rows.inputs, rows.written_labels(), rows.group_names(), rows.place)

@@ -5,15 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from tutee import __version__
 from tutee.errors import TuteeError
 from tutee.models.latency import median_ms
 from tutee.report.figures import AGREEMENTS
+from tutee.tallies import Tally, difference
 from tutee.tasks.network import Network
-from tutee.text_metrics import Tally, difference
 from tutee.workflows.encoders.job import Job
 from tutee.workflows.encoders.scene import EncoderScene
-from tutee.workflows.measure import EXAMPLES, FORMAT
+from tutee.workflows.measure import EXAMPLES, compared
 
 
 def headline(job: Job, tallies: Mapping[str, Tally], wanted: Any) -> str:
@@ -50,19 +49,15 @@ def measure(
             "intervals": intervals,
         }
 
-    taught = "distilled" if "distilled" in outputs else "student"
-    pairs = {"student_minus_teacher": ("student", "teacher"), "distilled_minus_control": (taught, "control")}
     return {
-        "format": FORMAT,
-        "tutee": __version__,
         "task": scene.task,
         "metric": metric,
         "reference": "teacher" if metric in AGREEMENTS else "labels",
         "models": {"teacher": None, "student": None, "control": None} | {role: figures(role) for role in outputs},
         "differences": {
             name: difference(tallies[a][metric], tallies[b][metric])
-            for name, (a, b) in pairs.items()
-            if metric not in AGREEMENTS and b in outputs and outputs[a] is not outputs[b]
+            for name, (a, b) in compared(outputs).items()
+            if metric not in AGREEMENTS and outputs[a] is not outputs[b]
         },
         "disagreements": _disagreements(job, rows, outputs) if "teacher" in outputs else [],
         "indexed": len(getattr(job, "indexed", ())),

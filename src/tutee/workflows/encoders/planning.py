@@ -13,15 +13,15 @@ from tutee.data.splits import Splitter
 from tutee.engine.fit import Judgement
 from tutee.errors import TuteeError, counted
 from tutee.models import specs
+from tutee.models.blocks import seeded
 from tutee.models.fingerprint import fingerprint
-from tutee.models.hardware import seeded
 from tutee.objectives.soft_targets import Targets
 from tutee.options import TrainOptions
 from tutee.report.figures import AGREEMENTS, score
+from tutee.tallies import Tally, difference
 from tutee.tasks.network import Network
 from tutee.teachers.check import MIN_LABELS
 from tutee.teachers.views import with_views
-from tutee.text_metrics import Tally, difference
 from tutee.workflows.defaults import recipe_defaults
 from tutee.workflows.encoders.job import Job
 from tutee.workflows.encoders.measure import headline
@@ -105,7 +105,7 @@ class EncoderPlan:
         splitter = _Splitter(job.identities, job.has_label - 1, job.groups, not options.allow_duplicates)
         data, unlabelled, validation, evaluation = (job.roles.get(role, np.zeros(0, int)) for role in ROLES)
         self.split = split = splitter.split(data, unlabelled, validation, evaluation, options.validation_share)
-        job.note(*split.notes())
+        job.notes.add(*split.notes())
         if options.teacher_weight == 0 and not job.has_label[split.train].any():
             raise TuteeError("--teacher-weight 0 leaves nothing to learn from: no training row has a label.")
         if student:
@@ -125,7 +125,7 @@ class EncoderPlan:
         options = scene.options = self.options.replace(**earlier)
         if self.cut:
             self.student, options = cut_network(
-                scene.teacher, job.inputs.take(train), job.keys[train], options, job.note
+                scene.teacher, job.inputs.take(train), job.keys[train], options, job.notes.add
             )
         student = self.student
         student.dropout = options.dropout

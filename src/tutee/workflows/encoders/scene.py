@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tutee.errors import TuteeError, choice_hint, counted
+from tutee.errors import TuteeError, choice_hint
 from tutee.models.hardware import choose_device
 from tutee.options import IMAGE_VECTORS, REGRESSION, TAGGING, TEXT_VECTORS, RunOptions
 from tutee.tasks.network import Network
@@ -16,6 +16,7 @@ from tutee.workflows.encoders.job import Job
 from tutee.workflows.encoders.scores import Scores
 from tutee.workflows.encoders.vectors import ImageVectors, TextVectors
 from tutee.workflows.opening import Named
+from tutee.workflows.truncation import note_truncated
 
 JOBS: dict[str, type[Job]] = {
     TAGGING: Entities,
@@ -69,11 +70,4 @@ class EncoderScene:
         return outputs
 
     def count_truncated(self, *models: Network) -> int:
-        job = self.job
-        cut = np.flatnonzero(np.any([model.truncated(job.inputs) for model in models], 0))
-        if len(cut):
-            job.note(
-                f"Truncated {counted(len(cut), 'row')} to fit a model or --max-length; "
-                f"the first is {job.place(cut[0])}."
-            )
-        return len(cut)
+        return note_truncated(models, self.job.inputs, self.job.place, self.job.notes)

@@ -11,7 +11,7 @@ from tutee.data.inputs import Texts
 from tutee.data.source import Source
 from tutee.errors import TuteeError
 from tutee.models import hub
-from tutee.text_metrics import Tally, correlation, ratio
+from tutee.tallies import Tally, correlation, ratio
 from tutee.workflows.encoders.job import SCORE_NAMES, Job, Part, numbers
 from tutee.workflows.encoders.vectors import SEARCH_PAIRS
 
@@ -39,7 +39,7 @@ class Scores(Job):
         super().settle(model)
         self.given = self.labels = np.concatenate([numbers(part) for part in self.parts.values()])
         if len(np.unique(self.labels[~np.isnan(self.labels)])) == 1:
-            self.note("All labels are the same, so they can neither teach nor judge a ranking.")
+            self.notes.add("All labels are the same, so they can neither teach nor judge a ranking.")
             self.labels[:] = np.nan
         self.has_label = ~np.isnan(self.labels)
 
@@ -51,7 +51,9 @@ class Scores(Job):
         if len(rows) and np.square(given - theirs).mean() > given.var():
             stretch = theirs.std() / given.std() if given.std() and theirs.std() else 1.0
             self.labels, self.on_scale = (self.given - given.mean()) * stretch + theirs.mean(), False
-            self.note("The labels are on another scale than the teacher's scores, and the student keeps the teacher's.")
+            self.notes.add(
+                "The labels are on another scale than the teacher's scores, and the student keeps the teacher's."
+            )
 
     def adapt(self, student: Any, teacher: Any) -> None:
         own = hub.class_names(student.model)

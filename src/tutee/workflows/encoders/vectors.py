@@ -16,7 +16,7 @@ from tutee.data.source import Source
 from tutee.errors import TuteeError
 from tutee.models import hub
 from tutee.models.adapters import fitted_linear
-from tutee.text_metrics import Tally, correlation, ratio
+from tutee.tallies import Tally, correlation, ratio
 from tutee.workflows.encoders.job import SCORE_NAMES, Job, Part, numbers
 
 SEARCH_PAIRS = (

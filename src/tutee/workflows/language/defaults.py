@@ -37,7 +37,7 @@ def recipe_defaults(
         "steps": steps if options.epochs else max(steps, MIN_STEPS),
         "learning_rate": float(f"{min(rate, 3e-3):.2g}"),
         "optimizer": "adamw",
-        "warmup": 0.06 * (options.schedule != "constant"),
+        "warmup": options.usual_warmup(),
         "temperature": MASKED_TEMPERATURE if masked else 1.0,
         "cosine_weight": MASKED_COSINE_WEIGHT if masked and origin == "cut" and same_width else 0.0,
         "checkpoint_seconds": CHECKPOINT_SECONDS,

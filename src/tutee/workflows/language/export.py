@@ -55,11 +55,10 @@ def write_checked(named: Named, recipe: Mapping[str, Any], options: ExportOption
     agreement = float((chosen.cpu() == expected).float().mean())
     least = LEAST_AGREEMENT[options.int8] if options.min_agreement is None else options.min_agreement
     if agreement < least:
+        remedy = "Leave --int8 out, or lower" if options.int8 else "Lower"
         raise TuteeError(
             f"The exported weights choose {agreement:.1%} of the model's {len(expected):,} tokens, where {least:.1%} "
-            f"is "
-            f"needed, so the file was not written. {'Leave --int8 out, or lower' if options.int8 else 'Lower'} "
-            f"--min-agreement."
+            f"is needed, so the file was not written. {remedy} --min-agreement."
         )
     sizes = {"torch": size, "gguf": path.stat().st_size}
     return {

@@ -18,8 +18,8 @@ from tutee.engine.objective import Objective
 from tutee.engine.optimizers import Recipe
 from tutee.errors import NotFiniteError, TuteeError
 from tutee.models import hub
+from tutee.models.blocks import seeded
 from tutee.models.generation import Guide, generate
-from tutee.models.hardware import seeded
 from tutee.models.language import LanguageModel
 from tutee.models.memory import release_memory, reusing_memory
 from tutee.objectives.features import Tutor, WithFeatures

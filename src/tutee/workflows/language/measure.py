@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tutee import __version__, processes, progress
+from tutee import processes, progress
 from tutee.data.examples import NOTHING, Pair
 from tutee.errors import NotFiniteError
 from tutee.losses import Head, forward_kl, hard_term
@@ -21,11 +21,12 @@ from tutee.models.latency import median_ms
 from tutee.models.memory import within_memory
 from tutee.objectives.token_targets import joined, surprise
 from tutee.options import MASKED, TEXT_METRICS
+from tutee.tallies import Tally, difference, perplexity, ratio
 from tutee.tasks.language import Row
 from tutee.teachers.targets import LIKELIHOODS
-from tutee.text_metrics import Tally, answer_tallies, difference, perplexity, ratio
+from tutee.text_metrics import answer_tallies
 from tutee.workflows.language.scene import LanguageScene
-from tutee.workflows.measure import FORMAT
+from tutee.workflows.measure import compared
 
 USUAL_GENERATIONS, SHOWN_ANSWERS, SHOWN_CONTINUATIONS = 32, 8, 3
 TIMED_TOKENS, CONTINUED_TOKENS = 16, 48
@@ -57,13 +58,13 @@ def _sums(scene: LanguageScene, pairs: Sequence[Pair], model: LanguageModel) -> 
         with model.arithmetic.active():
             student = (model(own).states, own_head)
 
-        def compared(logits: Tensor, other: Tensor, at: slice, labels: Tensor = labels) -> Tensor:
+        def side_by_side(logits: Tensor, other: Tensor, at: slice, labels: Tensor = labels) -> Tensor:
             nats = [hard_term(side, labels[at]) for side in (logits, other)]
             return torch.stack([*nats, forward_kl(logits, other), logits.argmax(-1) == other.argmax(-1)], 1)
 
         with replace(model.arithmetic, precision="fp32").active():
             if targets and scene.form.name != LIKELIHOODS:
-                sums[group] = _by_row(map_logits(compared, student, (targets.values, their_head)), own)
+                sums[group] = _by_row(map_logits(side_by_side, student, (targets.values, their_head)), own)
                 return
             sums[group, 0] = _by_row(map_logits(surprise(labels), student), own)
         if targets:
@@ -178,11 +179,8 @@ def measure(
     masked = scene.kind == MASKED
     costs = {role: _cost(model, timed[role], masked) for role, model in everyone.items()}
     costs |= {"teacher": scene.remote.figures(corpus, read, TIMED_TOKENS)} if scene.remote else {}
-    pairs = {"student_minus_teacher": ("student", "teacher")}
-    pairs["distilled_minus_control"] = ("distilled" if "distilled" in models else "student", "control")
+
     return {
-        "format": FORMAT,
-        "tutee": __version__,
         "task": scene.kind,
         "metric": metric,
         "reference": "data" if by_data else "teacher",
@@ -191,8 +189,8 @@ def measure(
         | {role: cost | _scores(tallies[role], metric, masked) for role, cost in costs.items()},
         "differences": {
             name: difference(tallies[first][metric], tallies[second][metric])
-            for name, (first, second) in pairs.items()
-            if second in costs and everyone[first] is not everyone.get(second)
+            for name, (first, second) in compared(costs).items()
+            if everyone[first] is not everyone.get(second)
         },
         "samples": [
             {
@@ -221,13 +219,8 @@ def measure(
 
 
 def _rows_computed(scene: LanguageScene) -> int:
-    own = (
-        scene.teacher.computed + scene.teacher.generated
-        if scene.teacher
-        else scene.remote.computed
-        if scene.remote
-        else 0
-    )
+    own = scene.remote.computed if scene.remote else 0
+    own += scene.teacher.computed + scene.teacher.generated if scene.teacher else 0
     return round(processes.summed([own])[0])
 
 

@@ -1,7 +1,6 @@
 """From options to a language `Lesson`: the method chosen, rows split, the student built, the teacher asked."""
 
 import copy
-import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,14 +11,15 @@ from tutee import options as case
 from tutee import processes, progress
 from tutee.data.batching import Stream
 from tutee.data.splits import Splitter
-from tutee.errors import TuteeError, counted, listed, nearest
-from tutee.models import hub, kinds, loading, specs
+from tutee.errors import TuteeError, counted
+from tutee.models import hub, kinds, specs
 from tutee.models.fingerprint import fingerprint
 from tutee.models.hardware import Arithmetic
 from tutee.objectives.token_targets import Mix
 from tutee.options import MASKED, TOKEN_LOSSES, TrainOptions
-from tutee.teachers.targets import DRAWS, Form
 from tutee.workflows.language import defaults
+from tutee.workflows.language.caching import fill_cache
+from tutee.workflows.language.conflicts import refuse_conflicts
 from tutee.workflows.language.features import tutor_of
 from tutee.workflows.language.lesson import Lesson, Rows
 from tutee.workflows.language.measure import bits_per_byte
@@ -53,7 +53,10 @@ class LanguagePlan:
         )
         self.origin = "cut" if student is None else "fresh" if kinds.config_file(student.found) else "trained"
         generating = {case.WITH_DRAWS, case.WITH_TEACHER_ANSWERS} if scene.has_prompts else set()
-        self._refuse_conflicts(self._cases() | generating | {case.WITH_SAME_WIDTH})
+        options.refuse_idle(self._cases() | generating | {case.WITH_SAME_WIDTH})
+        if options.on_policy and "loss" not in options.model_fields_set:
+            self.options = options = options.replace(loss="reverse-kl")
+        refuse_conflicts(options, self.origin, local_causal=not scene.remote and kind == case.CAUSAL)
         scene.open(options.seed)
         self.teacher: Any = scene.teacher or scene.remote
         self.answered = scene.corpus.sizes[:, 1] > 0
@@ -71,7 +74,7 @@ class LanguagePlan:
         options, is_cut = self.options, self.origin == "cut"
         holds = {case.WITH_CUT: is_cut, case.WITH_LORA: bool(options.lora)}
         holds |= {case.WITH_ON_POLICY: bool(options.on_policy), case.WITH_TRANSFORMERS: True}
-        return self.scene.cases | feature_cases(options) | {name for name, true in holds.items() if true}
+        return self.scene.cases | feature_cases(options) | case.holding(holds)
 
     def _cases_of_the_data(self) -> set[str]:
         scene, asks = self.scene, len(self._for_the_teacher(self.split.train)) > 0
@@ -79,53 +82,7 @@ class LanguagePlan:
         widths = {model.model.config.get_text_config().hidden_size for model in models}
         alike = scene.shared and len(widths) == 1 and (scene.kind == MASKED or all(model.fused for model in models))
         holds = {case.WITH_DRAWS: asks or self.options.on_policy, case.WITH_TEACHER_ANSWERS: asks}
-        return {name for name, true in (holds | {case.WITH_SAME_WIDTH: alike}).items() if true}
-
-    def _refuse_conflicts(self, possible: set[str]) -> None:
-        options = self.options
-        options.refuse_idle(possible)
-        if options.on_policy and "loss" not in options.model_fields_set:
-            self.options = options = options.replace(loss="reverse-kl")
-        if isinstance(options.loss, str) and options.loss not in TOKEN_LOSSES and not specs.is_import(options.loss):
-            guess = nearest(options.loss, TOKEN_LOSSES) if options.loss not in case.LOSSES else None
-            hint = f"Did you mean {guess}?" if guess else f"Choose from {listed(TOKEN_LOSSES)}."
-            raise TuteeError(f"There is no loss {options.loss} for language models. {hint}")
-        conflicts = {
-            "--teacher-cache sampled holds enough only for forward-kl without --cosine-weight. Use exact or none.": (
-                options.teacher_cache == "sampled" and (options.loss != "forward-kl" or options.cosine_weight)
-            ),
-            "--policy-gradient is a gradient of reverse-kl. Leave --loss out.": (
-                options.policy_gradient and options.loss != "reverse-kl"
-            ),
-            "--on-policy draws the student's answers, so --sampling-temperature must be above 0.": (
-                options.on_policy and options.sampling_temperature == 0
-            ),
-            "--on-policy 1 leaves no step for --sequence-level. Lower it.": options.on_policy == 1
-            and options.sequence_level,
-            "--on-policy learns from the teacher alone. Raise --teacher-weight above 0.": (
-                options.on_policy and options.teacher_weight == 0
-            ),
-            "Adapters alone need a stored model to stand on. Leave --no-merge-lora out, or name a --student.": (
-                options.merge_lora is False
-                and (self.origin != "trained" or not isinstance(options.student, str | os.PathLike))
-            ),
-            "--shard spreads a model over processes. Give --processes 2 or more.": options.shard
-            and processes.count() == 1,
-            "--shard cannot go with --features or --precision fp16. Leave one out.": options.shard
-            and (options.features or options.precision == "fp16"),
-            "A sharded teacher must be a local causal model, and no student is cut from it. Name a --student.": (
-                options.shard in ("teacher", "both")
-                and (self.origin == "cut" or self.scene.remote or self.scene.teacher_kind != case.CAUSAL)
-            ),
-            "--features reads the layers of a plain model. Leave it or --lora out.": options.lora and options.features,
-            "--lora freezes the student, and fresh weights must all train. Leave it out.": (
-                options.lora and self.origin == "fresh"
-            ),
-        }
-        if conflict := next((message for message, true in conflicts.items() if true), None):
-            raise TuteeError(conflict)
-        if options.lora:
-            loading.require_peft()
+        return case.holding(holds | {case.WITH_SAME_WIDTH: alike})
 
     def _split(self) -> None:
         scene, options, corpus = self.scene, self.options, self.scene.corpus
@@ -142,7 +99,7 @@ class LanguagePlan:
             self.answered[unlabelled] = splitter.labelled[unlabelled] = False
             splitter.strata[unlabelled] = -1
         self.split = splitter.split(data, unlabelled, validation, evaluation, options.validation_share)
-        scene.note(*self.split.notes("prompt"))
+        scene.notes.add(*self.split.notes("prompt"))
         if not self.answered[self.split.train].any() and options.sequence_level is False and options.on_policy != 1:
             raise TuteeError(
                 "No training row has an answer. Leave --no-sequence-level out, and the teacher gives them."
@@ -246,14 +203,15 @@ class LanguagePlan:
             np.concatenate([np.setdiff1d(own.validation, asked.validation), made[1]]),
         )
         if cut_off := scene.corpus.counts["teacher_cut_off"]:
-            scene.note(
+            scene.notes.add(
                 f"--max-new-tokens {decoding.max_new_tokens} cut off {counted(cut_off, 'answer')} of the teacher's."
             )
         self.from_teacher = len(made[0])
-        mix = self._store(mix, taught)
+        mix, form, all_cached = fill_cache(scene, mix, taught, options.teacher_cache)
+        self.options = options.replace(teacher_cache=form)
         if not unused:
             progress.say(f"Method: {self.method(weight)}.")
-        if not options.on_policy and self._stored and not self.tutor:
+        if not options.on_policy and all_cached and not self.tutor:
             self.teacher.release()
         needs_control = self._has_control(own) and (weight > 0 or self.from_teacher > 0)
         students = [self.student, *([copy.deepcopy(self.student)] if needs_control else [])]
@@ -273,7 +231,7 @@ class LanguagePlan:
     def _has_control(self, own: Rows) -> bool:
         too_few = self.options.shard in ("student", "both") and 0 < len(own.train) < processes.count()
         if too_few and self.options.control:
-            self.scene.note("There is no control: a sharded one needs an answered row for each process.")
+            self.scene.notes.add("There is no control: a sharded one needs an answered row for each process.")
         return self.options.control and len(own.train) > 0 and not too_few
 
     def _states_fit(self, mix: Mix, tokens: int) -> bool:
@@ -282,40 +240,6 @@ class LanguagePlan:
             teacher.stores and self.scene.shared and mix.teacher_weight > 0 and self.options.teacher_cache != "sampled"
         )
         return wanted and tokens * teacher.width * teacher.dtype.itemsize <= processes.agreed(teacher.room())
-
-    def _store(self, mix: Mix, rows: Rows) -> Mix:
-        """The disk decides where targets are kept, never what is learnt: sampled ones serve only the forward KL."""
-        teacher, corpus, choice = self.teacher, self.scene.corpus, self.options.teacher_cache or "auto"
-        self._stored = not (mix.teacher_weight or mix.cosine_weight)
-        if self._stored or not teacher.stores or not len(rows.train):
-            return mix
-
-        def examples(part: np.ndarray) -> Any:
-            return (corpus.pair(corpus.rows[index]).teacher for index in part)
-
-        forms = {"exact": mix.form}
-        if self.scene.shared and mix.loss == "forward-kl" and not mix.cosine_weight:
-            forms["sampled"] = Form(DRAWS, mix.temperature)
-        room = teacher.room() - teacher.missing_bytes(examples(rows.validation), mix.form)
-        needs = {
-            name: teacher.missing_bytes(examples(rows.train), form)
-            for name, form in forms.items()
-            if choice in (name, "auto")
-        }
-        room, needs = processes.agreed((room, needs))
-        fitting = next((name for name, need in needs.items() if not need or need <= room), None)
-        if fitting != next(iter(needs)):
-            name, need = next(iter(needs.items()))
-            instead = "sampled targets are cached" if fitting else "the teacher runs at every step"
-            self.scene.note(
-                f"The {name} cache needs {need / 1e6:,.1f} MB and may take {max(0, room) / 1e6:,.1f} MB, so {instead}."
-            )
-        chosen = fitting or next(iter(needs))
-        self.options, mix = self.options.replace(teacher_cache=chosen), replace(mix, form=forms[chosen])
-        if fitting:
-            self._stored = teacher.fill(examples(rows.train), len(rows.train), mix.form)
-            self._stored &= teacher.fill(examples(rows.validation), len(rows.validation), mix.exact.form)
-        return mix
 
     def method(self, weight: float) -> str:
         options, loss = self.options, getattr(self.options.loss, "__name__", self.options.loss)

@@ -10,20 +10,20 @@ from typing import Any
 
 import numpy as np
 
+from tutee import extras, progress
 from tutee import options as case
-from tutee import progress
 from tutee.data.dialogues import Dialogue, Document, TextReader
 from tutee.data.examples import Example, fitted, tokens
 from tutee.errors import TuteeError, choice_hint, counted
 from tutee.models import kinds
+from tutee.models.blocks import seeded
 from tutee.models.dialect import Dialect
 from tutee.models.generation import Decoding
-from tutee.models.hardware import choose_device, seeded
+from tutee.models.hardware import choose_device
 from tutee.options import CAUSAL, LANGUAGE_MODELS, MASKED, SEQ2SEQ, TEXT_METRICS, RunOptions
 from tutee.tasks.language import Corpus, Row
 from tutee.teachers.language import LanguageTeacher
 from tutee.teachers.targets import LIKELIHOODS, STATES, Form
-from tutee.text_metrics import require_scorer
 from tutee.workflows.buying import Account
 from tutee.workflows.language.remote import RemoteTeacher
 from tutee.workflows.opening import Named
@@ -74,7 +74,7 @@ class LanguageScene:
 
         Only the first rows are read here, so that a fault in them is found before any model loads.
         """
-        self.options, self.notes = options, list[str]()
+        self.options, self.notes = options, progress.Notes()
         self.account = Account(options, options.cache_folder(), ledger)
         self.remote = RemoteTeacher(teacher.found, options, self.account) if teacher and teacher.is_api else None
         self._named, self._student = None if self.remote else teacher, student
@@ -103,7 +103,7 @@ class LanguageScene:
         self.cases = {
             case.WITH_LANGUAGE,
             case.WITH_TEXT,
-            *(name for name, true in holds.items() if true),
+            *case.holding(holds),
         }
 
     def _check_metric(self, metric: Any) -> None:
@@ -113,12 +113,8 @@ class LanguageScene:
             raise TuteeError(
                 f"--metric {getattr(metric, '__name__', metric)} does not score this language model. {hint}"
             )
-        require_scorer(metric)
-
-    def note(self, *notes: str) -> None:
-        for note in notes:
-            progress.say(note)
-        self.notes += notes
+        if metric in ("bleu", "chrf"):
+            extras.require("bleu", f"--metric {metric}")
 
     def open(self, seed: int | None = None) -> None:
         """Load the models and tokenize all rows. With a `seed` the student is one to train, and may be fresh."""
@@ -140,7 +136,7 @@ class LanguageScene:
                 )
             self.student = open_model(self._student, self.kind, options, spare) if self._student else None
         models = [model for model in (self.student, theirs) if model]
-        self.note(*(sentence for model in models for sentence in model.slow_paths()))
+        self.notes.add(*(sentence for model in models for sentence in model.slow_paths()))
         self._read([Dialect(model, self._joins) for model in models], root)
         if theirs and theirs.tokenizer.chat_template and not self.has_prompts and seed is not None:
             progress.say("The data is read as raw text. If each line or text is a prompt, add --sequence-level.")
@@ -166,13 +162,15 @@ class LanguageScene:
                 raise TuteeError(f"--{role.replace('_', '-')} has no row with a text that is not held out elsewhere.")
         counts = corpus.counts
         if counts["skipped"]:
-            self.note(f"Skipped {counted(counts['skipped'], 'row')} without a prompt or a text.")
+            self.notes.add(f"Skipped {counted(counts['skipped'], 'row')} without a prompt or a text.")
         if counts["truncated"]:
-            self.note(f"Cut {counted(counts['truncated'], 'row')} to {length:,} tokens. See --max-length.")
+            self.notes.add(f"Cut {counted(counts['truncated'], 'row')} to {length:,} tokens. See --max-length.")
         if counts["repeated"]:
-            self.note(f"Left out {counted(counts['repeated'], 'repeated document')}, which could end up held out too.")
+            self.notes.add(
+                f"Left out {counted(counts['repeated'], 'repeated document')}, which could end up held out too."
+            )
         if counts["overlapping_lines"]:
-            self.note(f"Left out {counted(counts['overlapping_lines'], 'line')} that held-out text also has.")
+            self.notes.add(f"Left out {counted(counts['overlapping_lines'], 'line')} that held-out text also has.")
         lengths = corpus.sizes[:, 1]
         usual = room_for_answers(lengths)
         if getattr(self.options, "sequence_level", None) or not lengths.all():  # the teacher answers at its own length

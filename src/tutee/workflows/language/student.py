@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from tutee.losses import forward_kl
 from tutee.losses.fused import Outputs, map_logits
 from tutee.models import hub
-from tutee.models.hardware import Arithmetic, cast, seeded
+from tutee.models.blocks import seeded
+from tutee.models.hardware import Arithmetic, cast
 from tutee.models.language import LanguageModel
 from tutee.models.latency import median_ms
 from tutee.models.memory import free_memory
@@ -80,7 +81,7 @@ def cut_student(scene: LanguageScene, options: TrainOptions, rows: np.ndarray) -
     assert scene.teacher
     teacher = scene.teacher.model
     probe = language_probe(scene, teacher, rows)
-    options = settle_shape(teacher.model, probe, options, scene.note)
+    options = settle_shape(teacher.model, probe, options, scene.notes.add)
     model, name = cut_model(scene.teacher.as_stored().model, teacher.name, options, probe.outputs)
     return LanguageModel(model, teacher.tokenizer, name, teacher.kind, teacher.device), options
 

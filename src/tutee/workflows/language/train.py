@@ -8,7 +8,7 @@ from typing import Any
 from tutee import processes, progress
 from tutee.options import TrainOptions
 from tutee.report import Estimate, Report, model_card
-from tutee.text_metrics import difference
+from tutee.tallies import difference
 from tutee.workflows import resume, run_file
 from tutee.workflows.language import saving
 from tutee.workflows.language.imitation import ImitationPlan

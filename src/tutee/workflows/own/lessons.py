@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from tutee.engine.objective import Objective
-from tutee.models.hardware import seeded
+from tutee.models.blocks import seeded
 from tutee.objectives.exits import DeepToShallow, Exits
 from tutee.objectives.moving_average import MeanTeacher, Views
 from tutee.options import TrainOptions

@@ -12,8 +12,9 @@ from tutee.data.inputs import Tensors
 from tutee.data.labels import NO_LABEL, canonical, labelled
 from tutee.data.splits import Splitter
 from tutee.errors import TuteeError
+from tutee.models.blocks import seeded
 from tutee.models.fingerprint import fingerprint
-from tutee.models.hardware import Arithmetic, seeded
+from tutee.models.hardware import Arithmetic
 from tutee.objectives.moving_average import Views
 from tutee.options import EMA, IMAGE, TEXT, TrainOptions
 from tutee.tasks.module import ModuleClassifier
@@ -78,7 +79,7 @@ class OwnPlan:
         # An average is steady, and a few held-out labels would choose worse than its last step.
         share = 0.0 if self.averages and options.validation_share is None else options.validation_share
         self.split = self.splitter.split(data, unlabelled, validation, evaluation, share)
-        scene.note(*self.split.notes())
+        scene.notes.add(*self.split.notes())
         if self.classifies:
             check_loss(options.loss, len(scene.classes), scene.multi_label)
             self.student = new_student(scene, options, self.split.train)
@@ -133,7 +134,7 @@ class OwnPlan:
             }
         usual = TEACHER_WEIGHTS.get(self.method, 1.0)
         self.weight = usual if options.teacher_weight == "auto" else float(options.teacher_weight)
-        self.truncated = scene.count_truncated([self.student])
+        self.truncated = scene.count_truncated(self.student)
         self.options = options.replace(
             **recipe,
             task=scene.task,

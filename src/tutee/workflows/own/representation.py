@@ -8,21 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from tutee import __version__, processes
+from tutee import processes
 from tutee.data.batching import Sampler
 from tutee.data.labels import labelled
 from tutee.engine.fit import History, fit
 from tutee.engine.optimizers import Recipe
 from tutee.errors import TuteeError
-from tutee.models.hardware import seeded
+from tutee.models.blocks import seeded
 from tutee.models.latency import median_ms
 from tutee.models.predictor import gather
 from tutee.objectives.moving_average import Byol, Dino, Projected
 from tutee.options import REPRESENTATION
 from tutee.probes import effective_rank, neighbours_right, probe_right, spread
+from tutee.tallies import Tally, difference, ratio
 from tutee.tasks.network import Encoded, Network
-from tutee.text_metrics import Tally, difference, ratio
-from tutee.workflows.measure import FORMAT
 from tutee.workflows.own.planning import OwnPlan
 
 LEAST_LABELS, MOST_ROWS = 20, 10_000
@@ -83,8 +82,6 @@ def _figures(plan: OwnPlan, student: Network, encoded: Encoded, history: History
     own, before = (models[role] for role in ("student", "control"))
     flat = own["scores"]["effective rank"] < min(COLLAPSED_RANK, before["scores"]["effective rank"])
     return {
-        "format": FORMAT,
-        "tutee": __version__,
         "task": REPRESENTATION,
         "metric": "k-NN" if probed else "effective rank",
         "reference": "labels" if probed else "none",

@@ -88,7 +88,7 @@ def _lesson(plan: OwnPlan) -> Lesson:
     if asked and asked >= stack.depth:
         raise TuteeError(f"{plan.student.name} has {stack.depth} blocks. Give --student-layers below that.")
     if stack.path:
-        scene.note(f"The exits are among the {stack.depth} blocks of {stack.path}.")
+        scene.notes.add(f"The exits are among the {stack.depth} blocks of {stack.path}.")
     spaced = {max(1, stack.depth * share // MOST_EXITS) for share in range(1, MOST_EXITS)}
     return ExitLesson(**shared, depths=sorted(spaced | {asked or stack.depth // 2}), exits={})
 
