@@ -1,5 +1,6 @@
 """The shell's verbs. They are thin, and their options are generated from `tutee.options`."""
 
+import atexit
 import gc
 import json
 import os
@@ -17,16 +18,6 @@ from tutee.flags import Verb, given, print_completion, takes
 
 PLACE = click.Path(readable=False)
 """It is completed as a path, and may be any name."""
-
-
-def _verb(name: str) -> Any:
-    """The Python twin. Importing torch makes a million objects, which the collector need not keep visiting."""
-    gc.disable()
-    try:
-        return getattr(tutee, name)
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 def _show(text: object, report: Path | None = None) -> None:
@@ -63,10 +54,10 @@ def train(run_file: str | None, **values: Any) -> None:
 
     asked = options.TrainOptions.parse(merged(run_file, given(values)))
     if asked.dry_run:
-        return _show(_verb("train")(run_file, **given(values)))
+        return _show(tutee.train(run_file, **given(values)))
     if asked.out is None:
         raise TuteeError("--out is needed. It is the folder for the student and its report.")
-    return _show(_verb("train")(run_file, **given(values)).report, asked.out / "report.html")
+    return _show(tutee.train(run_file, **given(values)).report, asked.out / "report.html")
 
 
 @takes(options.SynthesisOptions)
@@ -78,7 +69,7 @@ def synthesize(**values: Any) -> None:
     """
     if not (values["out"] or values["dry_run"]):
         raise TuteeError("--out is needed. It is the JSONL file to write.")
-    _show(_verb("synthesize")(**given(values)))
+    _show(tutee.synthesize(**given(values)))
 
 
 @takes(options.PredictOptions)
@@ -86,7 +77,7 @@ def synthesize(**values: Any) -> None:
 @click.argument("model", type=PLACE)
 def predict(model: str, **values: Any) -> None:
     """Print a JSON line for each row: its label and the confidence, or its tags, score, embedding or completion."""
-    sys.stdout.writelines(json.dumps(row) + "\n" for row in _verb("predict")(model, **given(values)))
+    sys.stdout.writelines(json.dumps(row) + "\n" for row in tutee.predict(model, **given(values)))
 
 
 @takes(options.EvaluateOptions)
@@ -94,7 +85,7 @@ def predict(model: str, **values: Any) -> None:
 @click.argument("model", type=PLACE)
 def evaluate(model: str, **values: Any) -> None:
     """Score a model on labels or against a teacher, without training."""
-    _show(_verb("evaluate")(model, **given(values)), values["out"] and Path(values["out"], "report.html"))
+    _show(tutee.evaluate(model, **given(values)), values["out"] and Path(values["out"], "report.html"))
 
 
 @takes(options.ExportOptions)
@@ -102,7 +93,7 @@ def evaluate(model: str, **values: Any) -> None:
 @click.argument("model", type=PLACE)
 def export(model: str, **values: Any) -> None:
     """Write a model as an ONNX or GGUF file, if that file agrees with it."""
-    _show(_verb("export")(model, **given(values)))
+    _show(tutee.export(model, **given(values)))
 
 
 @takes(options.StudyOptions)
@@ -110,14 +101,14 @@ def export(model: str, **values: Any) -> None:
 @click.argument("run_file", type=PLACE, required=False)
 def study(run_file: str | None, **values: Any) -> None:
     """Measure, over seeds, where the gain comes from."""
-    _show(_verb("study")(file=run_file, **given(values)))
+    _show(tutee.study(file=run_file, **given(values)))
 
 
 @takes(options.DemoOptions)
 @cli.command(cls=Verb)
 def demo(**values: Any) -> None:
     """Distil a network for handwritten digits, offline."""
-    _show(_verb("demo")(**given(values)).report, options.DemoOptions.parse(values).out / "report.html")
+    _show(tutee.demo(**given(values)).report, options.DemoOptions.parse(values).out / "report.html")
 
 
 @cli.group()
@@ -157,8 +148,12 @@ def _terminate(*_: Any) -> None:
 
 
 def main(arguments: list[str] | None = None) -> None:
-    if arguments is None and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
-        signal.signal(signal.SIGTERM, _terminate)
+    if arguments is None:  # the process is Tutee's own
+        # Importing torch and transformers makes millions of objects, which the collector need not keep visiting.
+        gc.set_threshold(100_000, 50)
+        atexit.register(gc.freeze)
+        if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            signal.signal(signal.SIGTERM, _terminate)
     try:
         cli(arguments, prog_name="tutee")
     except _Terminated:

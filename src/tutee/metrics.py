@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy import sparse, special
+import scipy
 
 RESAMPLES, CUSTOM_RESAMPLES = 2000, 200
 MIN_DIFFERING = 6
@@ -15,7 +15,7 @@ SKEW = 0.15
 
 def probabilities(logits: np.ndarray, multi_label: bool) -> np.ndarray:
     wide = logits.astype(np.float64)
-    return special.expit(wide) if multi_label else special.softmax(wide, -1)
+    return scipy.special.expit(wide) if multi_label else scipy.special.softmax(wide, -1)
 
 
 def predictions(logits: np.ndarray, multi_label: bool) -> np.ndarray:
@@ -37,10 +37,10 @@ def is_skewed(truth: np.ndarray, classes: int) -> bool:
     return truth.ndim > 1 or np.bincount(truth).max() / len(truth) - 1 / classes > SKEW
 
 
-def _indicators(labels: np.ndarray, classes: int) -> sparse.csr_array:
+def _indicators(labels: np.ndarray, classes: int) -> "scipy.sparse.csr_array":
     if labels.ndim > 1:
-        return sparse.csr_array(labels)
-    return sparse.csr_array((np.ones(len(labels)), (np.arange(len(labels)), labels)), (len(labels), classes))
+        return scipy.sparse.csr_array(labels)
+    return scipy.sparse.csr_array((np.ones(len(labels)), (np.arange(len(labels)), labels)), (len(labels), classes))
 
 
 def class_counts(truth: np.ndarray, predicted: np.ndarray, classes: int, weights: np.ndarray) -> list[np.ndarray]:

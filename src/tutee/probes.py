@@ -3,7 +3,7 @@
 import warnings
 
 import numpy as np
-from scipy import stats
+import scipy
 
 NEIGHBOURS, FOLDS = 20, 5
 
@@ -20,7 +20,7 @@ def spread(vectors: np.ndarray) -> float:
 def effective_rank(vectors: np.ndarray) -> float:
     """The exponential of the entropy of their singular values (Roy and Vetterli, 2007)."""
     values = np.linalg.svd(vectors - vectors.mean(0, np.float64), compute_uv=False)
-    return float(np.exp(stats.entropy(values))) if values.sum() > 0 else 0.0
+    return float(np.exp(scipy.stats.entropy(values))) if values.sum() > 0 else 0.0
 
 
 def neighbours_right(vectors: np.ndarray, labels: np.ndarray) -> np.ndarray:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import stats
+import scipy
 
 from tutee.metrics import middle, paired, wilson_interval
 
@@ -46,7 +46,7 @@ def ratio(above: Sequence[float] | np.ndarray, below: Sequence[float] | np.ndarr
 
 def correlation(first: np.ndarray, second: np.ndarray, ranked: bool = False) -> Tally:
     """Pearson's, or `ranked` Spearman's, whose resamples keep the ranks of the whole."""
-    x, y = (stats.rankdata(values) if ranked else values.astype(float) for values in (first, second))
+    x, y = (scipy.stats.rankdata(values) if ranked else values.astype(float) for values in (first, second))
     x, y = x - x.mean(), y - y.mean()
 
     def of_sums(sums: Any) -> float:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import openpyxl
+import pandas as pd
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as any_
@@ -15,6 +16,8 @@ from language_helpers import tokenizer, wrapped
 
 from tutee import TuteeError
 from tutee.data.batching import Stream, group_by_length, pack
+from tutee.data.cells import typed_cells
+from tutee.data.delimited import parse_delimited
 from tutee.data.inputs import hashed
 from tutee.data.read import Reader
 from tutee.models.dialect import Dialect
@@ -176,3 +179,38 @@ def test_a_cache_gives_back_what_any_runs_put(puts):
         assert [own.get(bytes([row]) * 16) for row in range(41)] == [
             b"x" * row if row in known else None for row in range(41)
         ]
+
+
+@seeded
+@given(
+    any_.lists(any_.lists(any_.sampled_from(["", " ", "a b", " 7\u00a0", "x", "y", "\\", "é"]), max_size=3), max_size=6)
+)
+def test_a_table_without_quotes_reads_the_same_whole_and_line_by_line(rows):
+    text = "A title\nx,y\n" + "".join(",".join(cells) + "\n" for cells in rows)
+
+    def outcome(content):
+        try:
+            grid = next(parse_delimited(content, "a.csv", {"x", "y"}, ","))
+        except TuteeError as error:
+            return str(error)
+        return grid.cells.to_numpy().tolist(), grid.lines, grid.title_rows, grid.repeated_headers
+
+    assert outcome(text) == outcome(lambda: iter(text.splitlines(keepends=True)))
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        (["+5", "5.", ".5", "-1E3", "1e+2"], [5.0, 5.0, 0.5, -1000.0, 100.0]),
+        (["+5", "-0", " 12"], [5, 0, 12]),
+        (["1.0", "2"], [1.0, 2.0]),
+        (["−3", "４", "NA"], [-3.0, 4.0, np.nan]),
+        (["1", "nan"], [1.0, np.nan]),
+        (["inf", "infinity"], ["inf", "infinity"]),
+        (["007", "8"], ["007", "8"]),
+        (["0x10", "1_0"], ["0x10", "1_0"]),
+    ],
+)
+def test_each_way_to_write_a_number_gets_its_value_and_type(cells, expected):
+    found = typed_cells(pd.Series(cells, dtype=object), str, None)
+    assert repr(found.tolist()) == repr(expected)

@@ -12,9 +12,9 @@ from vision_helpers import COLOURS, convnet, image_model, picture, processor, sa
 import tutee
 from tutee import TuteeError, cli
 from tutee.data import images as decoding
-from tutee.data.images import Images, Picture
+from tutee.data.images import Images, Picture, readable
 from tutee.data.read import Reader
-from tutee.models.pixels import Look
+from tutee.models.pixels import Look, scaled_to
 from tutee.objectives.soft_targets import SoftTargets
 from tutee.tasks import slices
 from tutee.workflows import defaults, teaching
@@ -244,3 +244,17 @@ def test_new_weights_get_attention_transfer_unless_told_otherwise(image_teacher,
     given = {"data": photos, "control": False, "teacher_weight": 1, "views": 2, "quiet": True}
     assert tutee.distill(image_teacher, "vit.json", **given).recipe["features"] == ["attention"]
     assert not tutee.distill(image_teacher, "vit.json", features="none", **given).report["features"]
+
+
+@pytest.mark.parametrize("side", [16, 128])
+def test_a_grey_batch_has_its_channel_last_and_is_the_same_at_every_visit(side):
+    def centre(image):
+        return scaled_to((side, side))(image.crop((2, 2, 30, 30)))
+
+    pictures = [Picture(Image.effect_noise((32, 32), 50), "") for _ in range(3)]
+    readable(pictures)
+    images, look, kept, cpu = Images.of(pictures).take(np.arange(6)), Look(centre, 1), {}, torch.device("cpu")
+    first = look.batch(images, cpu, kept)
+    assert first.stride(1) == 1
+    assert torch.equal(first[0], centre(pictures[0].image()))
+    assert torch.equal(look.batch(images.take(np.array([4, 0, 1])), cpu, kept), first[[4, 0, 1]])

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from tutee.data.source import Source
 from tutee.errors import TuteeError, shorten
@@ -16,7 +17,7 @@ THOUSANDS = r"[+-]?[1-9]\d{0,2}(?:[,.]\d{3})"
 DRESSED = r"[(+$€£ -]*\d[\d,.'’ ]*[%$€£) -]*"
 VERSION = r"\d+\.\d{1,2}(?:\.\d+)+"
 MAX_CODES = 12
-CODE = r"0\d+"
+CODE, WHOLE = r"0\d+", r"[+-]?\d{1,15}"
 
 
 def is_numeric(cells: pd.Series) -> bool:
@@ -41,34 +42,53 @@ def typed_cells(cells: pd.Series, place: Callable[[int], str], numeric: bool | N
 
     `NA` and its like are gaps among numbers and plain text among words. Codes such as `007` are text.
     """
-    texts = cells.astype(object).where(cells.notna(), "").astype(str).astype("string[pyarrow]").str.strip()
-    lower = texts.str.normalize("NFKC").str.lower().str.replace("−", "-")
-    filled = lower[~lower.isin(GAPS)]
+    if not isinstance(cells.dtype, pd.StringDtype):
+        cells = cells.astype(object).where(cells.notna(), "").astype(str)
+    texts = cells.astype("string[pyarrow]").fillna("").str.strip()
+    # Most columns are finite numbers as Python writes them, and need no closer look.
+    numbers = None if numeric is False else _floats(texts)
+    if numbers is None or not np.isfinite(numbers).all() or (numeric is None and texts.str.fullmatch(CODE).any()):
+        plain = None if numeric is False else _plain_numbers(texts, place, numeric)
+        if plain is None:
+            return texts.astype(object).where(texts != "", np.nan)
+        if plain.dtype == bool:
+            return plain if len(plain) == len(texts) else plain.astype(float).reindex(texts.index)
+        texts = plain.reindex(texts.index)
+        numbers = _floats(texts)
+    assert numbers is not None
+    whole = (numbers == numbers.round()).all() and texts.str.fullmatch(WHOLE).all()
+    return pd.Series(numbers.astype("int64") if whole else numbers, texts.index, name=cells.name)
 
-    def matching(pattern: str) -> pd.Series:
-        return filled.str.fullmatch(pattern)
+
+def _floats(texts: pd.Series) -> np.ndarray | None:
+    try:
+        return np.array(pa.array(texts).cast(pa.float64()))
+    except pa.ArrowInvalid:
+        return None
+
+
+def _plain_numbers(texts: pd.Series, place: Callable[[int], str], numeric: bool | None) -> pd.Series | None:
+    """The cells that are no gaps, as flags or as Python writes numbers. None for a column of words."""
+    lower = texts if texts.str.fullmatch("[ -~]*").all() else texts.str.normalize("NFKC").str.replace("−", "-")
+    filled = (lower := lower.str.lower())[~lower.isin(GAPS)]
+    matching = filled.str.fullmatch
 
     def refuse(unfit: pd.Series, problem: str) -> TuteeError:
         row = int(unfit.idxmax())
-        return TuteeError(f"{place(row)}: {shorten(texts[row])!r} in the column {cells.name} {problem}")
+        return TuteeError(f"{place(row)}: {shorten(texts[row])!r} in the column {texts.name} {problem}")
 
-    as_text = texts.astype(object).where(texts != "", np.nan)
-    if numeric is False or (numeric is None and matching(CODE).any()):
-        return as_text
+    if numeric is None and matching(CODE).any():
+        return None
     if len(filled) and filled.isin(("true", "false")).all():
-        flags = (filled == "true").astype(bool)
-        return flags if len(filled) == len(texts) else flags.astype(float).reindex(texts.index)
-    plain = matching(POINT)
-    if not plain.all() and matching(COMMA).all():
+        return (filled == "true").astype(bool)
+    if (plain := matching(POINT)).all():
+        return filled
+    if matching(COMMA).all():
         if matching(THOUSANDS)[~plain].all():
             raise refuse(~plain, "may be thousands or a decimal. Write it with a decimal point and no commas.")
-        filled = filled.str.replace(",", ".")
-    elif not plain.all():
-        # Words among a few whole numbers are categories, as in 1, 2, 3+. Among measurements they are slips.
-        measured = filled[plain].nunique() > MAX_CODES or filled[plain].str.contains(".", regex=False).any()
-        if numeric or (measured and plain.mean() > 0.5) or (matching(DRESSED) & ~matching(VERSION)).all():
-            raise refuse(~plain, "is not a plain number. Write it as 1234.5, or leave the cell empty.")
-        return as_text
-    numbers = filled.astype("float64").reindex(texts.index)
-    whole = len(filled) == len(texts) and matching(r"[+-]?\d{1,15}").all()
-    return numbers.astype("int64") if whole else numbers
+        return filled.str.replace(",", ".")
+    # Words among a few whole numbers are categories, as in 1, 2, 3+. Among measurements they are slips.
+    measured = filled[plain].nunique() > MAX_CODES or filled[plain].str.contains(".", regex=False).any()
+    if numeric or (measured and plain.mean() > 0.5) or (matching(DRESSED) & ~matching(VERSION)).all():
+        raise refuse(~plain, "is not a plain number. Write it as 1234.5, or leave the cell empty.")
+    return None

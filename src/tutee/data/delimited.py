@@ -6,8 +6,16 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial, reduce
 from itertools import islice
+from operator import itemgetter
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from pyarrow import compute
+from pyarrow import csv as arrow_csv
 
 from tutee.errors import TuteeError
 
@@ -27,15 +35,14 @@ def plain_name(name: object) -> str:
 
 @dataclass(frozen=True)
 class Grid:
-    header: list[str]
-    rows: list[list[str]]
+    cells: pd.DataFrame
     lines: list[int]
     title_rows: int
     repeated_headers: int
 
 
 def parse_delimited(
-    lines: Callable[[], Iterator[str]],
+    content: str | Callable[[], Iterator[str]],
     name: str,
     expected: set[str],
     known_separator: str | None = None,
@@ -43,8 +50,9 @@ def parse_delimited(
 ) -> Iterator[Grid]:
     """Find the separator and the header, and give the rows in parts of `most_rows`.
 
-    `expected` holds plain names that a header is likely to have. `lines` reads the text from its start.
+    `expected` holds plain names that a header is likely to have. `content` is the text, or reads its lines.
     """
+    lines = partial(_lines, content) if isinstance(content, str) else content
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL))
     opening = "".join(islice(lines(), SAMPLE_LINES))[: 1 << 20]
     layouts = [_layout(opening, name, separator, expected) for separator in known_separator or SEPARATORS]
@@ -57,11 +65,13 @@ def parse_delimited(
     def body(**dialect: object) -> Iterator[Record]:
         return _records(islice(lines(), header_line, None), name, separator, header_line, **dialect)
 
-    records = (
-        body(quoting=csv.QUOTE_NONE) if separator == "\t" and _never_quotes(body, len(header)) else body(strict=True)
-    )
+    width = len(header)
     while not header[-1]:
         header.pop()
+    if isinstance(content, str) and (grid := _unquoted(content, separator, header, header_line)):
+        yield replace(grid, title_rows=title_rows)
+        return
+    records = body(quoting=csv.QUOTE_NONE) if separator == "\t" and _never_quotes(body, width) else body(strict=True)
     part = list(islice(records, most_rows))
     while True:
         rows = {
@@ -69,10 +79,40 @@ def parse_delimited(
             for line, cells in part
         }
         rows = {line: cells for line, cells in rows.items() if cells != header}
-        yield Grid(header, list(rows.values()), list(rows), title_rows, len(part) - len(rows))
+        cells = pd.DataFrame(list(rows.values()), columns=header, dtype=object)
+        yield Grid(cells, list(rows), title_rows, len(part) - len(rows))
         part, title_rows = list(islice(records, most_rows)), 0
         if not part:
             return
+
+
+def _lines(text: str) -> Iterator[str]:
+    return map(itemgetter(0), re.finditer(r".+\n?|\n", text))
+
+
+def _unquoted(text: str, separator: str, header: list[str], header_line: int) -> Grid | None:
+    """Arrow splits a table of many cells twenty times faster. Without quotes, each of its rows is one line."""
+    body = "".join(text.split("\n", header_line)[header_line:])
+    if len(header) < 2 or '"' in body:
+        return None
+    names = list(map(str, range(len(header))))
+    try:
+        table = arrow_csv.read_csv(
+            pa.py_buffer(body.encode()),
+            arrow_csv.ReadOptions(column_names=names),
+            arrow_csv.ParseOptions(delimiter=separator, ignore_empty_lines=False),
+            arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string())),
+        )
+    except pa.ArrowInvalid:  # rows of other widths, or longer than its blocks
+        return None
+    columns = list(map(compute.utf8_trim_whitespace, table.columns))
+    empty, repeated = (
+        reduce(compute.and_, map(compute.equal, columns, cells)).to_numpy() for cells in ([""] * len(header), header)
+    )
+    kept = ~(empty | repeated)
+    cells = pd.DataFrame(dict(enumerate(map(pd.arrays.ArrowStringArray, columns)))).set_axis(header, axis=1)
+    lines = (np.flatnonzero(kept) + header_line + 1).tolist()
+    return Grid(cells if kept.all() else cells[kept].reset_index(drop=True), lines, 0, int(repeated.sum()))
 
 
 def _fitted(cells: list[str], width: int, place: str, separator: str) -> list[str]:

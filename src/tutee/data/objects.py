@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from scipy import sparse
 from torch import Tensor
 
 from tutee.data.delimited import plain_name
@@ -39,7 +38,7 @@ class ObjectReader:
             given = given.to_dict("list")
         if isinstance(given, pd.DataFrame):
             return Source(name, given.reset_index(drop=True))
-        if sparse.issparse(given):
+        if type(given).__module__.startswith("scipy.sparse"):
             raise TuteeError(f"{name} is a sparse matrix. Give the rows from before vectorising, or `.toarray()`.")
         if isinstance(given, np.ndarray) and given.dtype.kind in "OUS":
             given = given.tolist()

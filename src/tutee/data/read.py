@@ -109,7 +109,7 @@ class Reader(ObjectReader):
         if suffix == ".xlsx":
             from tutee.data.workbook import sheet_text
 
-            return next(self._delimited(partial(StringIO, sheet_text(path, self.expected)), name, ","))
+            return next(self._delimited(sheet_text(path, self.expected), name, ","))
         text = read_text(path)
         refuse_null_bytes(text, path)
         if suffix in CONLL_SUFFIXES or (self.words and suffix in (".txt", ".tsv") and is_conll(text)):
@@ -119,16 +119,19 @@ class Reader(ObjectReader):
             return _text_lines(text, name)
         if suffix not in (".csv", ".tsv"):
             return self._json(text, name)
-        return next(self._delimited(partial(StringIO, text), name))
+        return next(self._delimited(text, name))
 
     def _delimited(
-        self, lines: Callable[[], Iterator[str]], name: str, separator: str | None = None, most_rows: int | None = None
+        self,
+        content: str | Callable[[], Iterator[str]],
+        name: str,
+        separator: str | None = None,
+        most_rows: int | None = None,
     ) -> Iterator[Source]:
-        for grid in parse_delimited(lines, name, self.expected, separator, most_rows):
+        for grid in parse_delimited(content, name, self.expected, separator, most_rows):
             passed_over = {"title row": grid.title_rows, "repeated header": grid.repeated_headers}
             notes = [f"{name}: passed over {counted(count, what)}." for what, count in passed_over.items() if count]
-            frame = pd.DataFrame(grid.rows, columns=grid.header, dtype=object)
-            yield Source(name, frame, lines=grid.lines, untyped=True, notes=notes)
+            yield Source(name, grid.cells, lines=grid.lines, untyped=True, notes=notes)
 
     def _json(self, text: str, name: str, first_line: int = 1) -> Source:
         values, lines = _json_values(text, name, first_line)

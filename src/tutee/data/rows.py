@@ -75,7 +75,10 @@ class Rows:
         self._starts = np.cumsum([0, *(len(part.inputs) for part in self._parts)])
         self.skipped = sum(len(p.source.content) - len(p.kept) + p.source.skipped for p in self._parts)
         self.inputs, self.notes = self._join(), list(dict.fromkeys(self.notes))
-        self.keys = self.inputs.keys()
+
+    @cached_property
+    def keys(self) -> np.ndarray:
+        return self.inputs.keys()
 
     def __len__(self) -> int:
         return len(self.inputs)

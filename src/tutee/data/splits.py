@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
+import scipy
 
 from tutee.data.labels import labelled
 from tutee.errors import TuteeError, counted
@@ -45,8 +44,10 @@ class Splitter:
         if groups is not None:
             grouped = groups >= 0
             size = count + int(groups.max()) + 1
-            links = coo_array((np.ones(grouped.sum()), (units[grouped], count + groups[grouped])), (size, size))
-            components = connected_components(links, directed=False)[1]
+            links = scipy.sparse.coo_array(
+                (np.ones(grouped.sum()), (units[grouped], count + groups[grouped])), (size, size)
+            )
+            components = scipy.sparse.csgraph.connected_components(links, directed=False)[1]
             units = np.random.default_rng(0).permutation(components.max() + 1)[components[units]]
         self.units, self.labelled = units, labelled(labels)
         self.strata = labels if labels.ndim == 1 else _rarest_class(labels)

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+import scipy
 import torch
-from scipy.special import softmax
 
 from tutee.data.batching import group_by_length
 from tutee.errors import TuteeError, listed
@@ -71,7 +71,7 @@ class Chooser:
             for line, (own, (row, branch, chance)) in enumerate(
                 zip(logits.float().cpu().numpy(), paths_before, strict=True)
             ):
-                shares = chance * softmax(own[[place[token] for token in branch.following]].astype(float))
+                shares = chance * scipy.special.softmax(own[[place[token] for token in branch.following]].astype(float))
                 for share, (token, following) in zip(shares, branch.following.items(), strict=True):
                     if len(following.labels) > 1 and following.following and share >= NEGLIGIBLE:
                         going.append((line, token))

@@ -1,7 +1,8 @@
 """From images to one model's input: its own size and normalisation of a view that all models share."""
 
+import math
 from collections.abc import Callable
-from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +14,11 @@ from tutee.models.hardware import sent
 
 Prepare = Callable[[Image.Image], Tensor]
 """What a model's users do to one image: (channels, height, width)."""
+
+
+KEPT_PIXELS, KEPT_VIEWS = 96 * 96, 8
+"""Resizing so small an image takes as long as a model does. The control's views go on, and never come again."""
+Kept = dict[tuple[Picture, int], bytes | Tensor]
 
 
 def scaled_to(size: tuple[int, int]) -> Prepare:
@@ -43,39 +49,42 @@ class Look:
         return self.prepare(image.convert(self.mode)).float()
 
     def _gives(self, image: Image.Image, expected: Tensor) -> bool:
-        found = self._normalised([self._resized(image, None, False)], torch.device("cpu"))[0]
+        found = self._normalised([self._resized(image, None, False).tobytes()], torch.device("cpu"))[0]
         return found.shape == expected.shape and bool(((found - expected).abs() <= 1.5 * self.scale.abs()).all())
 
     def _resized(self, image: Image.Image, box: Box | None, mirrored: bool) -> Image.Image:
+        """In as few channels as it can be."""
+        image = image.convert("L") if image.mode != self.mode == "L" else image
         image = image.resize(self.size, self.resample, box)
         image = image if image.mode == self.mode else image.convert(self.mode)
         return ImageOps.mirror(image) if mirrored else image
 
-    def _normalised(self, images: list[Image.Image], device: torch.device) -> Tensor:
-        values = torch.frombuffer(bytearray().join([image.tobytes() for image in images]), dtype=torch.uint8)
+    def _normalised(self, images: list[bytes], device: torch.device) -> Tensor:
+        values = torch.frombuffer(bytearray().join(images), dtype=torch.uint8)
         # Channels stay last in memory, where convolutions are fastest.
         values = sent(values.view(len(images), self.size[1], self.size[0], -1), device).permute(0, 3, 1, 2)
         return values.float().mul_(sent(self.scale, device)).add_(sent(self.offset, device))
 
-    def batch(self, images: Images, device: torch.device, kept: dict[Picture, Tensor]) -> Tensor:
-        """An image as it is goes through `prepare`, as in service, and is `kept`. A view is only resized."""
+    def _seen(self, picture: Picture, view: int, crop: tuple[Box, bool]) -> bytes | Tensor:
+        """An image as it is goes through `prepare`, as in service. A view is only resized."""
+        if not view and not self.only_resizes and self.has_one_size:
+            return self._own(picture.image())
+        resized = self._resized(picture.image(), *crop)
+        return resized.tobytes() if self.is_affine else self._own(resized)
 
-        def one(row: tuple[Picture, int, tuple[Box, bool]]) -> Image.Image | Tensor:
-            picture, view, crop = row
-            if view or self.only_resizes or not self.has_one_size:
-                resized = self._resized(picture.image(), *crop)
-                return resized if self.is_affine else self._own(resized)
-            with suppress(KeyError):
-                return kept[picture]
-            prepared = self._own(picture.image())
-            return kept.setdefault(picture, prepared) if keeping else prepared
-
-        keeping = not self.only_resizes and has_room(0)
-        rows = list(zip(images.pictures, images.views, images.crops(), strict=True))
-        parts = in_threads(one, rows, images.large)
-        resized = [part for part in parts if isinstance(part, Image.Image)]
+    def batch(self, images: Images, device: torch.device, kept: Kept) -> Tensor:
+        """What is slow to make again is `kept`, as far as memory allows."""
+        rows = list(zip(images.pictures, images.views.tolist(), strict=True))
+        parts: list[Any] = list(map(kept.get, rows))
+        if new := [place for place, part in enumerate(parts) if part is None]:
+            crops, room = images.crops(), has_room(0)
+            views = KEPT_VIEWS if math.prod(self.size) <= KEPT_PIXELS else int(not self.only_resizes)
+            made = in_threads(lambda place: self._seen(*rows[place], crops[place]), new, images.large)
+            for place, part in zip(new, made, strict=True):
+                parts[place] = kept.setdefault(rows[place], part) if room and rows[place][1] < views else part
+        resized = [part for part in parts if isinstance(part, bytes)]
         if len(resized) == len(parts):
             return self._normalised(resized, device)
         done = iter(self._normalised(resized, device) if resized else ())
         stacked = torch.stack([sent(part, device) if isinstance(part, Tensor) else next(done) for part in parts])
-        return stacked.contiguous(memory_format=torch.channels_last)
+        return stacked.to(memory_format=torch.channels_last)  # `contiguous` would leave one channel as it is

@@ -78,10 +78,15 @@ class MLP(nn.Module):
         if isinstance(self.columns, int) or not hasattr(rows, "columns"):
             return torch.tensor(np.asarray(rows, np.float32)).reshape(len(rows), -1)
         place = {str(name): index for index, name in enumerate(rows.columns)}
-        cells = rows.to_numpy(object, na_value=np.nan)
-        columns = [cells[:, place[name]] for name in self.numbers]
+        # For a few rows, pandas takes longer to find a column than to turn all cells into objects.
+        few = rows.to_numpy(object, na_value=np.nan) if len(rows) < 1000 else None
+
+        def column(name: str, kind: Any) -> Any:
+            return rows.iloc[:, place[name]].to_numpy(kind, na_value=np.nan) if few is None else few[:, place[name]]
+
+        columns = [column(name, np.float32) for name in self.numbers]
         for name, codes in self.codes.items():
-            columns.append([codes.get(category_name(cell), 0) for cell in cells[:, place[name]]])
+            columns.append([codes.get(category_name(cell), 0) for cell in column(name, object)])
         return torch.from_numpy(np.array(columns, np.float32).T.copy())
 
     def forward(self, x: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from scipy.special import softmax
+import scipy
 
 from tutee.data.inputs import Texts
 from tutee.synthesis.drafts import Draft
@@ -31,7 +31,9 @@ def judge(
         if flaw:
             draft.reject(NOT_ASKED if flaw == NOT_ASKED else UNJUDGED, f"the judge gave no score: {flaw}")
     if scored := [draft for draft in drafts if not draft.flaw]:
-        for draft, score in zip(scored, softmax(logits_of(shown(scored)), 1) @ np.arange(1, 6), strict=True):
+        for draft, score in zip(
+            scored, scipy.special.softmax(logits_of(shown(scored)), 1) @ np.arange(1, 6), strict=True
+        ):
             draft.origin["score"] = round(float(score), 2)
             if draft.origin["score"] < least:
                 draft.reject(JUDGE, f"it scored {score:.2f}")

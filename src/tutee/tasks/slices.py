@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from tutee.data.batching import ahead
-from tutee.data.images import Images, Picture
+from tutee.data.images import Images
 from tutee.data.inputs import Inputs
 from tutee.errors import TuteeError
 from tutee.models.hardware import has_idle_cores, sent
-from tutee.models.pixels import Look
+from tutee.models.pixels import Kept, Look
 
 VALUES_PER_PASS, PIXELS_PER_PASS = 1 << 19, 1 << 19
 
@@ -42,7 +42,7 @@ class Slices:
     def of_images(cls, images: Inputs, look: Look, device: torch.device) -> "Slices":
         if not isinstance(images, Images):
             raise TuteeError("The model reads images. Give a folder of them.")
-        kept: dict[Picture, Tensor] = {}
+        kept: Kept = {}
         pixels = PIXELS_PER_PASS * (1 if device.type == "cpu" else 8)
         rows_per_pass = int(np.clip(pixels // math.prod(look.size), 4, 256))
         return cls(lambda rows: look.batch(images.take(rows), device, kept), rows_per_pass, slow=has_idle_cores(device))

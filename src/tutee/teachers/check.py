@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
-from scipy.optimize import linear_sum_assignment
+import scipy
 
 from tutee.metrics import Metric, wilson_interval
 
@@ -55,7 +55,7 @@ def check_teacher(labels: np.ndarray, answers: np.ndarray, classes: int) -> Chec
 
 def _permutation(confusion: np.ndarray, per_class: np.ndarray | None) -> dict[int, int]:
     """The classes whose rows the teacher mostly gives one other name, if renaming them is a clear gain."""
-    said, meant = linear_sum_assignment(confusion, maximize=True)
+    said, meant = scipy.optimize.linear_sum_assignment(confusion, maximize=True)
     totals = confusion.sum(0) if per_class is None else per_class
     moved = {int(a): int(b) for a, b in zip(said, meant, strict=True) if a != b and confusion[a, b] > totals[b] / 2}
     after = sum(confusion[a, b] for a, b in moved.items())

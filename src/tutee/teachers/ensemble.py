@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
-from scipy import special
+import scipy
 
 from tutee import files, processes, progress
 from tutee.data.inputs import Inputs
@@ -153,6 +153,8 @@ class Ensemble:
             return np.ascontiguousarray(each[0])
         stacked = np.stack(each)
         if self.multi_label:
-            yes, no = (special.logsumexp(special.log_expit(sign * stacked), 0) for sign in (1, -1))
+            yes, no = (scipy.special.logsumexp(scipy.special.log_expit(sign * stacked), 0) for sign in (1, -1))
             return (yes - no).astype(np.float32)
-        return (special.logsumexp(special.log_softmax(stacked, -1), 0) - np.log(len(each))).astype(np.float32)
+        return (scipy.special.logsumexp(scipy.special.log_softmax(stacked, -1), 0) - np.log(len(each))).astype(
+            np.float32
+        )

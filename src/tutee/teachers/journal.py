@@ -16,7 +16,7 @@ from xxhash import xxh3_64_hexdigest
 
 from tutee import files, progress
 from tutee.errors import counted
-from tutee.teachers.cache import Shards
+from tutee.teachers.shards import Shards
 
 HOLDS = "answers of an API"
 LINE = re.compile(rb'\{"key": "(\w{32})", "check": "(\w{16})", "reply": (.*)\}\n')

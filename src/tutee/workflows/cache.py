@@ -5,8 +5,8 @@ from typing import Any
 
 from tutee.errors import TuteeError
 from tutee.options import CacheOptions, ClearOptions
-from tutee.teachers.cache import Shards
 from tutee.teachers.journal import Journal
+from tutee.teachers.shards import Shards
 
 
 def _caches(options: CacheOptions) -> list[Shards]:

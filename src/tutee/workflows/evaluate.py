@@ -50,8 +50,10 @@ def _evaluate_classifier(
     check_metric(options.metric)
     scene, threshold = open_scene(options, named, teachers, "data", ledger)
     truncated, labels = scene.count_truncated(*scene.models), scene.labels
-    asked, shuffled = time.perf_counter(), np.argsort(scene.rows.keys, kind="stable")
-    rows = np.sort(shuffled[scene.answered(shuffled)])
+    asked, rows = time.perf_counter(), np.arange(len(labels))
+    if scene.apis:  # a budget then buys a random sample
+        shuffled = np.argsort(scene.rows.keys, kind="stable")
+        rows = np.sort(shuffled[scene.answered(shuffled)])
     scene.account.refuse_too_few(evaluation=rows)
     labels = labels[rows]
     logits = {"teacher": scene.teacher_logits(rows)} if scene.teachers else {}

@@ -1,6 +1,7 @@
 """The figures of a report, from each model's logits on the evaluation rows."""
 
 from collections.abc import Collection, Mapping, Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -128,9 +129,11 @@ def _cost(name: str, members: Sequence[tuple[Any, ...]]) -> dict[str, Any]:
     return {"name": name, **dict(zip(("parameters", "bytes", "latency_ms"), sums, strict=True))}
 
 
-def class_names(ids: np.ndarray, classes: Sequence[Any]) -> Any:
-    """One row's class, or for multi-label the list of them."""
-    return [classes[index] for index in np.flatnonzero(ids).tolist()] if ids.ndim else classes[int(ids)]
+def class_names(answers: np.ndarray, classes: Sequence[Any]) -> list[Any]:
+    """Each row's class, or for multi-label the list of them."""
+    if answers.ndim > 1:
+        return [list(compress(classes, row)) for row in answers.tolist()]
+    return [classes[index] for index in answers.tolist()]
 
 
 def _example(scene: Scene, row: int, logits: Mapping[str, np.ndarray]) -> dict[str, Any]:
@@ -138,10 +141,10 @@ def _example(scene: Scene, row: int, logits: Mapping[str, np.ndarray]) -> dict[s
     example = {
         "place": scene.rows.place(row),
         "text": scene.rows.inputs.show(row),
-        "label": class_names(label[0], scene.classes) if labelled(label)[0] else None,
+        "label": class_names(label, scene.classes)[0] if labelled(label)[0] else None,
     }
     for role, own in logits.items():
-        answer = class_names(predictions(own, scene.multi_label), scene.classes)
+        [answer] = class_names(predictions(own[None], scene.multi_label), scene.classes)
         example[role] = {"label": answer, "confidence": float(confidences(own, scene.multi_label))}
     return example
 

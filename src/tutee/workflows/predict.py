@@ -58,8 +58,9 @@ def predict(model: Any, data: Any = None, **given: Any) -> list[dict[str, Any]]:
             if unsure.any():
                 logits[unsure] = scene.teacher_logits(np.flatnonzero(unsure))
     classes = _typed(scene.classes)
-    answers = zip(predictions(logits, scene.multi_label), confidences(logits, scene.multi_label).tolist(), strict=True)
-    rows = [{"label": class_names(ids, classes), "confidence": confidence} for ids, confidence in answers]
+    names = class_names(predictions(logits, scene.multi_label), classes)
+    answers = zip(names, confidences(logits, scene.multi_label).tolist(), strict=True)
+    rows = [{"label": name, "confidence": confidence} for name, confidence in answers]
     if scene.task == IMAGE:
         rows = [{"file": scene.rows.place(number), **row} for number, row in enumerate(rows)]
     if scene.teachers:

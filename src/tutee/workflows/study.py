@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from scipy import stats
+import scipy
 
 from tutee import processes, progress
 from tutee.data.labels import NO_LABEL
@@ -194,5 +194,5 @@ def _with_fewer_labels(lesson: Lesson, count: int) -> Lesson:
 def _summary(scores: np.ndarray) -> dict[str, Any]:
     """The mean over seeds, and its 95% t interval where there are several."""
     mean, count = float(scores.mean()), len(scores)
-    half = float(stats.t.ppf(0.975, count - 1) * stats.sem(scores)) if count > 1 else None
+    half = float(scipy.stats.t.ppf(0.975, count - 1) * scipy.stats.sem(scores)) if count > 1 else None
     return {"mean": mean, "interval": None if half is None else [mean - half, mean + half], "scores": scores.tolist()}
