@@ -14,6 +14,7 @@ from tutee.tasks.text import TextClassifier
 
 TEACHER = "google-bert/bert-base-uncased"
 EPOCHS, BATCH, RATE = 2, 32, 5e-5
+SCORED_LINES, MORE_FROM = 500, 704  # the second is where an article begins
 
 
 def fine_tuned_accuracy(source, train, test, seed):
@@ -39,6 +40,8 @@ def fine_tuned_accuracy(source, train, test, seed):
 def main():
     arguments = parser(__doc__, "the folders wikitext2 (valid.txt, test.txt) and sst2 (train.csv, validation.csv)")
     arguments.add_argument("--epochs", type=float, default=2)
+    arguments.add_argument("--features", help="Also match inner layers. The control is then left out.")
+    arguments.add_argument("--more-text", action="store_true", help="Also train on the unscored part of test.txt.")
     arguments.add_argument("--seeds", type=int, default=1, help="Of the fine-tuning.")
     arguments.add_argument("--out", type=Path, help="A folder for the student and its report.")
     given = arguments.parse_args()
@@ -47,8 +50,12 @@ def main():
     train.label, test.label = (1 * (rows.label == "positive") for rows in (train, test))
     with tempfile.TemporaryDirectory() as scratch:
         held_out, out = Path(scratch, "test.txt"), given.out or Path(scratch, "student")
-        held_out.write_text("".join(lines[:500]), encoding="utf-8")
+        held_out.write_text("".join(lines[:SCORED_LINES]), encoding="utf-8")
         data = {"data": given.data / "wikitext2/valid.txt", "eval_data": held_out}
+        if given.more_text:
+            (more := Path(scratch, "more.txt")).write_text("".join(lines[MORE_FROM:]), encoding="utf-8")
+            data["unlabelled"] = more
+        data |= {"features": given.features, "control": not given.features}
         print(tutee.distill(TEACHER, student_layers=6, epochs=given.epochs, out=out, **data).report, flush=True)
         scores = {
             name: [fine_tuned_accuracy(str(source), train, test, seed) for seed in range(given.seeds)]

@@ -21,6 +21,13 @@ PAGE = f"""# Options
 An option reads `--teacher-weight` in the shell and `teacher_weight` in Python and YAML. A switch is turned off with
 `--no-` in front. An option that is unknown, or does nothing for the models and data at hand, is an error.
 
+To complete verbs, options and values with the tab key, add a line to your shell's start-up file:
+
+| Shell | Line |
+|---|---|
+| bash, zsh | `eval "$(tutee --completion bash)"`, or `zsh` |
+| fish | `tutee --completion fish \\| source` |
+
 ## train, study, evaluate, predict and export
 
 {table(options.RunOptions)}

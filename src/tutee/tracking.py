@@ -1,5 +1,6 @@
 """A run's curves and scores in TensorBoard or Weights & Biases, through Accelerate's trackers. They get no row."""
 
+import os
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -30,7 +31,12 @@ class _Trackers:
 
         for name in self.names:
             if name == "wandb":
-                tracker = WandBTracker(PROJECT, name=self.out and self.out.absolute().name, config=dict(settings))
+                tracker = WandBTracker(
+                    os.environ.get("WANDB_PROJECT", PROJECT),
+                    name=self.out and self.out.absolute().name,
+                    config=dict(settings),
+                    settings={"console": "off"},  # messages may quote a row
+                )
             else:  # a folder for each start, so that a new run's curves do not run into an old one's
                 tracker = TensorBoardTracker(time.strftime("%Y-%m-%d-%H%M%S"), Path(self.out or "", name))
 

@@ -23,6 +23,7 @@ PAIR_NAMES = (
 TEXT_NAMES = (
     ("text",),
     ("sentence", "review", "comment", "message", "tweet", "utterance", "content", "document", "query", "question"),
+    ("passage",),
 )
 LABEL_NAMES = (("label", "labels"), ("target", "class", "y"))
 TEXT_LABEL_NAMES = (LABEL_NAMES[0], (*LABEL_NAMES[1], "category", "intent", "sentiment", "topic"))

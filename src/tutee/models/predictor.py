@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -55,6 +56,10 @@ class Predictor(ABC):
 
     def gains_from_bf16(self) -> bool:
         return False
+
+    def hastened(self, inputs: Inputs, precision: str) -> AbstractContextManager[None]:
+        """A block in which it only answers rows like these, and may be laid out for that."""
+        return nullcontext()
 
     def survives_rounding(self, exact: np.ndarray, rounded: np.ndarray) -> bool:
         """Whether outputs in bf16 can stand for those in fp32."""

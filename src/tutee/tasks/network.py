@@ -3,6 +3,7 @@
 import copy
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, Self
@@ -16,6 +17,7 @@ from tutee.data.inputs import Inputs
 from tutee.errors import NotFiniteError
 from tutee.losses import forward_kl, yes_no_logits
 from tutee.models import hub
+from tutee.models.folding import folded
 from tutee.models.hardware import Arithmetic
 from tutee.models.memory import within_memory
 from tutee.models.predictor import Chunk, Predictor, as_logits
@@ -110,6 +112,13 @@ class Network(nn.Module, Predictor):
 
     def gains_from_bf16(self) -> bool:
         return self.arithmetic("auto").precision == "bf16"
+
+    def hastened(self, inputs: Inputs, precision: str) -> AbstractContextManager[None]:
+        def run() -> Tensor:
+            return self.eval()(self.encode(inputs.take(rows)).take(np.arange(len(rows))))
+
+        rows = np.zeros(2, int)
+        return folded(self.model, run, torch.bfloat16 if precision == "bf16" else torch.float32)
 
     def chunks(self, inputs: Inputs, precision: str = "fp32") -> Iterator[Chunk]:
         return self.encoded_chunks(self.encode(inputs), np.arange(len(inputs)), precision)

@@ -76,7 +76,8 @@ class CachedTeacher:
             else missing[processes.owns(keys[missing])]
         )
         if len(missing):
-            self._compute(inputs, keys, missing)
+            with self.model.hastened(inputs, self.precision):
+                self._compute(inputs, keys, missing)
         self.cache.meet()
         with files.writing(self.cache.folder):
             self.cache.compact()

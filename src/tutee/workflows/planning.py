@@ -36,10 +36,10 @@ from tutee.workflows.measure import check_metric, choose_metric
 from tutee.workflows.opening import Named
 from tutee.workflows.scene import Scene, teachers_of
 from tutee.workflows.shaping import cut_network
+from tutee.workflows.splitting import ROLES, data_by_role, split_rows
 from tutee.workflows.student import new_student, student_cases
 from tutee.workflows.tutor import feature_cases, tutor_of
 
-ROLES = ("data", "unlabelled", "validation_data", "eval_data")
 NEED_SEVERAL_CLASSES = {
     "dkd": "its second term is zero",
     "dist": "its term along rows has no gradient",
@@ -90,9 +90,7 @@ class Plan:
     def __init__(self, options: TrainOptions, teachers: Sequence[Named], ledger: Path | None = None) -> None:
         check_metric(options.metric)
         student = open_student(options)
-        self.scene = scene = Scene(
-            options, teachers, student=student, data={r: getattr(options, r) for r in ROLES}, ledger=ledger
-        )
+        self.scene = scene = Scene(options, teachers, student=student, data=data_by_role(options), ledger=ledger)
         self.cases = scene.cases | student_cases(scene, student, options) | feature_cases(options)
         self.cut = case.WITH_CUT in self.cases
         options.refuse_idle(self.cases)
@@ -101,12 +99,7 @@ class Plan:
         self.check_losses([options.loss])
         identities = rows.inputs.identities(rows.keys)
         self.splitter = Splitter(identities, scene.labels, rows.groups, not options.allow_duplicates)
-        data, unlabelled, validation, evaluation = map(rows.of, ROLES)
-        self.split = split = self.splitter.split(data, unlabelled, validation, evaluation, options.validation_share)
-        self.has_labels = bool(labelled(scene.labels[split.train]).any())
-        if options.teacher_weight == 0 and not self.has_labels:
-            raise TuteeError("--teacher-weight 0 leaves nothing to learn from: no training row has a label.")
-        scene.notes.add(*split.notes())
+        self.split = split = split_rows(self.splitter, rows.of, options, scene.notes)
         self._class_weights = ClassWeights(options.class_weight, scene.classes, scene.multi_label)
         self.teacher_seconds, self.answered = 0.0, np.ones(len(rows), bool)
         self.truncated: int | None = None

@@ -11,7 +11,7 @@ from tutee import progress
 from tutee.data import mixtures
 from tutee.data.splits import Splitter
 from tutee.engine.fit import Judgement
-from tutee.errors import TuteeError, counted
+from tutee.errors import counted
 from tutee.models import specs
 from tutee.models.blocks import seeded
 from tutee.models.fingerprint import fingerprint
@@ -27,8 +27,9 @@ from tutee.workflows.encoders.job import Job
 from tutee.workflows.encoders.measure import headline
 from tutee.workflows.encoders.scene import EncoderScene
 from tutee.workflows.opening import Named
-from tutee.workflows.planning import ROLES, check_loss, open_student
+from tutee.workflows.planning import check_loss, open_student
 from tutee.workflows.shaping import cut_network
+from tutee.workflows.splitting import data_by_role, split_rows
 from tutee.workflows.teaching import Judge, Teaching
 from tutee.workflows.tutor import feature_cases, tutor_of
 
@@ -96,18 +97,12 @@ class EncoderPlan:
         student = open_student(options)
         self.cut = student is None
         cases = {case.WITH_TRANSFORMERS, *[case.WITH_CUT] * self.cut} | feature_cases(options)
-        self.scene = scene = EncoderScene(
-            options, task, {r: getattr(options, r) for r in ROLES}, cases, teacher=teacher
-        )
+        self.scene = scene = EncoderScene(options, task, data_by_role(options), cases, teacher=teacher)
         self.cases, job = scene.cases, scene.job
         if case.WITH_LOGITS in self.cases:
             check_loss(options.loss, len(scene.teacher.classes))
         splitter = _Splitter(job.identities, job.has_label - 1, job.groups, not options.allow_duplicates)
-        data, unlabelled, validation, evaluation = (job.roles.get(role, np.zeros(0, int)) for role in ROLES)
-        self.split = split = splitter.split(data, unlabelled, validation, evaluation, options.validation_share)
-        job.notes.add(*split.notes())
-        if options.teacher_weight == 0 and not job.has_label[split.train].any():
-            raise TuteeError("--teacher-weight 0 leaves nothing to learn from: no training row has a label.")
+        self.split = split_rows(splitter, lambda role: job.roles.get(role, np.zeros(0, int)), options, job.notes)
         if student:
             with seeded(options.seed):
                 self.student = student.pretrained(task, options, scene.device, scene.teacher)

@@ -26,7 +26,8 @@ from tutee.workflows.language.measure import bits_per_byte
 from tutee.workflows.language.scene import LanguageScene
 from tutee.workflows.language.student import cut_student
 from tutee.workflows.opening import Named
-from tutee.workflows.planning import ROLES, check_loss
+from tutee.workflows.planning import check_loss
+from tutee.workflows.splitting import ROLES, data_by_role
 from tutee.workflows.tutor import feature_cases
 
 CHECKED_ROWS, NEIGHBOURS = 32, 8
@@ -47,7 +48,7 @@ class LanguagePlan:
         self, options: TrainOptions, kind: str, teacher: Named, student: Named | None, ledger: Path | None = None
     ) -> None:
         self.asked = self.options = options
-        data = {role: getattr(options, role) for role in ROLES}
+        data = data_by_role(options)
         self.scene = scene = LanguageScene(
             options, kind, teacher, student, data, bool(options.sequence_level or options.on_policy), ledger
         )

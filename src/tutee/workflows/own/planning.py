@@ -22,8 +22,9 @@ from tutee.tasks.network import IMAGE_REUSE, Encoded, Network
 from tutee.workflows.defaults import recipe_defaults
 from tutee.workflows.measure import check_metric
 from tutee.workflows.opening import Named
-from tutee.workflows.planning import ROLES, check_loss, open_student
+from tutee.workflows.planning import check_loss, open_student
 from tutee.workflows.scene import Scene
+from tutee.workflows.splitting import ROLES, data_by_role
 from tutee.workflows.student import DEFAULT_TEXT_STUDENT, new_student
 
 UNUSED = ("features", "mixtures", "views", "teacher_precision")
@@ -48,7 +49,7 @@ class OwnPlan:
         self.averages, why = options.teacher == EMA, f"with --teacher {options.teacher}"
         options.refuse_changed((*UNUSED, *UNUSED_BY_AVERAGE * self.averages, *["flip"] * (not self.averages)), why)
         named = open_student(options)
-        self.scene = scene = Scene(options, [], student=named, data={role: getattr(options, role) for role in ROLES})
+        self.scene = scene = Scene(options, [], student=named, data=data_by_role(options))
         is_pretrained = scene.task in (TEXT, IMAGE) and (named is None or named.is_transformers)
         self.cases = scene.cases | {case.WITH_EMA if self.averages else case.WITH_EXITS}
         self.cases |= {case.WITH_TRANSFORMERS} if is_pretrained else set()
