@@ -1,5 +1,6 @@
 """The optional packages, and the one message for a missing one."""
 
+import sys
 from importlib.util import find_spec
 
 from tutee.errors import TuteeError
@@ -21,7 +22,8 @@ EXTRAS = {
 
 
 def has(extra: str) -> bool:
-    return all(find_spec(package.replace("-", "_")) for package in EXTRAS[extra])
+    modules = (package.replace("-", "_") for package in EXTRAS[extra])
+    return all(sys.modules.get(module) or find_spec(module) for module in modules)
 
 
 def require(extra: str, what: str) -> None:

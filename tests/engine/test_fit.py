@@ -97,6 +97,7 @@ def run(at_step=None, **options):
 
 
 def test_ctrl_c_checkpoints_and_the_next_call_ends_at_the_same_weights():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell turns it off for a job in the background
     with pytest.raises(KeyboardInterrupt):
         run(lambda step: step == 12 and os.kill(os.getpid(), signal.SIGINT), checkpoint_path=Path("state.pt"))
     steps = []

@@ -10,7 +10,6 @@ from tutee.workflows import weighting
 
 X, Y = blobs(500)
 TEST = blobs(600, seed=1)
-NOISE = torch.Generator().manual_seed(0)
 
 
 def distill(teacher, labels=Y[:100], **options):
@@ -47,7 +46,8 @@ def test_a_wrong_teacher_hurts_under_a_fixed_weight_and_not_under_auto(half_blin
 
 
 def test_noisy_labels_do_not_discredit_a_good_teacher(teacher):
-    noisy = torch.where(torch.rand(100, generator=NOISE) < 0.4, torch.randint(4, (100,), generator=NOISE), Y[:100])
+    noise = torch.Generator().manual_seed(0)
+    noisy = torch.where(torch.rand(100, generator=noise) < 0.4, torch.randint(4, (100,), generator=noise), Y[:100])
     result = distill(teacher, noisy, control=False)
     assert result.report["teacher_weight"] > 0.5
     assert scores(result)["student"] > scores(result)["teacher"] - 0.02
@@ -57,7 +57,7 @@ def test_noisy_labels_do_not_discredit_a_good_teacher(teacher):
 @pytest.mark.parametrize(
     ("answer", "named"),
     [
-        (lambda teacher, x: torch.randn(len(x), 4, generator=NOISE), "at chance level"),
+        (lambda teacher, x: (1e4 * x[:, :4]).sin(), "at chance level"),
         (lambda teacher, x: teacher(x).roll(1, 1), "look permuted"),
     ],
 )

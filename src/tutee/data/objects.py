@@ -1,6 +1,6 @@
 """From a Python object to a `Source`."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +32,8 @@ class ObjectReader:
     """Rows are sentences to tag, so a .txt or .tsv file may be in CoNLL's form, and a list of texts is one row."""
 
     def _object(self, given: Any, name: str) -> Source:
+        if getattr(given, "ndim", 1) == 0:
+            raise TuteeError(f"{name} is one number. Give an array with a row for each case.")
         if isinstance(given, pd.Series):
             given = given.tolist()
         if isinstance(given, pd.DataFrame) and any(as_picture(cell, name) for cell in given.head(1).to_numpy().flat):
@@ -96,7 +98,12 @@ class ObjectReader:
     def _columns(self, columns: dict[Any, Any], name: str) -> Source:
         if any(hasattr(cells, "column_names") for cells in columns.values()):
             raise TuteeError(f"{name} holds several splits: {listed(columns)}. Give one of them.")
-        sizes = {key: len(cells) if hasattr(cells, "__len__") else 1 for key, cells in columns.items()}
+        listing = {key: isinstance(cells, Sized) and not isinstance(cells, str) for key, cells in columns.items()}
+        if lone := [key for key, cells in columns.items() if not listing[key] or getattr(cells, "ndim", 1) == 0]:
+            raise TuteeError(
+                f"{name} has one value for {listed(lone)}. Give a list for each column, or a list of rows."
+            )
+        sizes = {key: len(cells) for key, cells in columns.items()}
         if len(set(sizes.values())) != 1 or not all(sizes.values()):
             raise TuteeError(f"{name} needs columns of one length. It has: {listed(sizes.items()) or 'none'}.")
         label = self._label_key(columns)

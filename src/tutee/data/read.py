@@ -3,7 +3,7 @@
 import json
 import os
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from io import StringIO
@@ -40,6 +40,8 @@ class Reader(ObjectReader):
             source = self._file(Path(given).expanduser())
         elif isinstance(given, tuple) and len(given) == 2 and not isinstance(given[0], str):
             source = self._object(given[0], option)
+            if given[1] is not None and (not isinstance(given[1], Iterable) or getattr(given[1], "ndim", 1) == 0):
+                raise TuteeError(f"{option} has one value for its labels. Give (rows, a label for each row).")
             if isinstance(given[1], pd.DataFrame) and given[1].shape[1] > 1:
                 source.labels, source.label_names[None] = _flagged(given[1], option), list(map(str, given[1].columns))
             elif given[1] is not None:

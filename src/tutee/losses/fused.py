@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tutee.losses.divergences import sampled_cross_entropy, widen
-from tutee.losses.soft_targets import Loss, hard_term, soft_term
+from tutee.losses.soft_targets import Loss, check_weight, hard_term, soft_term
 
 # Logits in one matrix product, and in one call of the divergence. On CPU the latter must fit the processor's cache.
 CHUNK_LOGITS, CPU_PIECE_LOGITS = 1 << 25, 1 << 19
@@ -206,6 +206,7 @@ def fused_loss(
 
     >>> loss = fused_loss(states, Head(student.lm_head.weight), teacher_states, Head(teacher.lm_head.weight), labels)
     """
+    check_weight(teacher_weight)
     if reduction not in ("mean", "sum"):
         raise ValueError(f"The reduction is 'mean' or 'sum', not {reduction!r}.")
     if teacher_samples is not None and loss != "forward-kl":

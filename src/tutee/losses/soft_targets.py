@@ -41,8 +41,15 @@ def _parameters(function: Callable[..., Tensor]) -> frozenset[str]:
     return frozenset(inspect.signature(getattr(function, "forward", function)).parameters)
 
 
+def check_weight(teacher_weight: float) -> None:
+    if not 0 <= teacher_weight <= 1:
+        raise ValueError(f"The teacher's weight is a share from 0 to 1, not {teacher_weight}.")
+
+
 def hard_term(student_logits: Tensor, labels: Tensor) -> Tensor:
     """Cross-entropy for each row; 0 for a row whose label is negative."""
+    if labels.shape != student_logits.shape[:-1]:
+        raise ValueError(f"Logits of shape {[*student_logits.shape]} cannot have labels of shape {[*labels.shape]}.")
     log_p = student_logits.log_softmax(-1, dtype=torch.promote_types(student_logits.dtype, torch.float32))
     chosen = log_p.gather(-1, labels.long().clamp_min(0).unsqueeze(-1)).squeeze(-1)
     return _per_row(torch.where(labels >= 0, -chosen, 0.0))
@@ -62,6 +69,10 @@ def soft_term(
     """
     if isinstance(loss, str) and loss not in DIVERGENCES:
         raise ValueError(f"There is no loss {loss!r}. Choose from: {', '.join(DIVERGENCES)}.")
+    if isinstance(loss, str) and student_logits.shape != teacher_logits.shape:
+        raise ValueError(f"The logits differ in shape: {[*student_logits.shape]} and {[*teacher_logits.shape]}.")
+    if not temperature > 0:
+        raise ValueError(f"The temperature must be above 0, not {temperature}.")
     function = DIVERGENCES[loss] if isinstance(loss, str) else loss
     offered = {"temperature": temperature, "labels": labels}
     taken = {name: value for name, value in offered.items() if name in _parameters(function)}
@@ -85,6 +96,7 @@ def soft_target_loss(
 
     >>> loss = soft_target_loss(student(x), teacher_logits, y, temperature=4, teacher_weight=0.7)
     """
+    check_weight(teacher_weight)
     soft = soft_term(student_logits, teacher_logits, temperature, loss, labels).mean()
     if labels is None:
         return soft

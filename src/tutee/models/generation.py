@@ -16,6 +16,7 @@ from torch import Tensor
 
 from tutee.data.batching import group_by_length
 from tutee.data.examples import tokens, without_middle
+from tutee.errors import NotFiniteError
 from tutee.losses import Head, draw_tokens
 from tutee.models import hub
 from tutee.models.decoders import decoder
@@ -154,6 +155,8 @@ def _draw(
     rows = np.arange(len(prompts))
     for step in range(shape[1]):
         logits = head(decoders[0].states)
+        if step == 0 and logits.isnan().any():
+            raise NotFiniteError(f"{model.name} gives NaN or infinity. Check its weights.")
         if guide:
             pair = [(own / decoding.temperature).softmax(-1) for own in (logits, guide.head(decoders[1].states))]
             logits = torch.lerp(pair[0], pair[1], guide.share).log()

@@ -54,11 +54,6 @@ def sent(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
     return tensor.to(device)
 
 
-def synchronise(device: torch.device) -> None:
-    if device.type != "cpu":
-        torch.accelerator.synchronize(device)
-
-
 @dataclass(frozen=True)
 class Arithmetic:
     """Where and how a model computes. Weights and gradients stay in fp32 either way."""

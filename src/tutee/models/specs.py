@@ -77,6 +77,7 @@ def display_name(spec: Any, found: Any) -> str:
     if isinstance(spec, str | os.PathLike):
         local = Path(spec).expanduser().exists() or ".py:" in str(spec)
         return Path(spec).absolute().name if local else str(spec)
+    found = found[0] if isinstance(found, tuple) and found else found  # a model and its tokenizer or processor
     if origin := getattr(found, "name_or_path", None):
         return display_name(origin, None)
     return getattr(found, "__name__", type(found).__name__)

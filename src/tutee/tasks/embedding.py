@@ -24,7 +24,11 @@ class TextEmbedder(TextNetwork, Embedder):
     def __init__(self, whole: Any, name: str, device: torch.device, max_length: int | None) -> None:
         """`whole` is a `SentenceTransformer` of Tutee's own."""
         first, *tail = whole.float().to(device).children()
-        if not hasattr(first, "auto_model") or first.tokenizer is None or type(tail[0]).__name__ != "Pooling":
+        if (
+            not hasattr(first, "auto_model")
+            or first.tokenizer is None
+            or [type(own).__name__ for own in tail[:1]] != ["Pooling"]
+        ):
             raise TuteeError(f"{name} is not a transformer followed by pooling, which is all that Tutee distils.")
         super().__init__(first.auto_model, first.tokenizer, name, device, max_length)
         self.tail, self.kept_dimensions = nn.ModuleList(tail), whole.truncate_dim

@@ -92,7 +92,13 @@ class ModuleClassifier(Network):
             return Slices.of(inputs.tensors(), device)
         from accelerate.utils import send_to_device
 
-        return Slices(lambda rows: send_to_device(collate(inputs.take(rows).rows()), device), COLLATED_ROWS)
+        def collated(rows: np.ndarray) -> Any:
+            try:
+                return send_to_device(collate(inputs.take(rows).rows()), device)
+            except (TypeError, ValueError, LookupError, AttributeError) as error:
+                raise TuteeError(f"--collate failed on a list of {len(rows)} rows ({cause(error)}).") from error
+
+        return Slices(collated, COLLATED_ROWS)
 
     def run(self, batch: Any) -> Tensor:
         try:

@@ -40,7 +40,7 @@ class Lesson(Teaching):
 
     @property
     def transfer_rows(self) -> np.ndarray:
-        """The training rows and the mixtures."""
+
         return np.concatenate([self.split.train, np.arange(-(self.options.mixtures or 0), 0) + len(self.labels)])
 
     def targets(self, teacher_weight: float) -> Targets:

@@ -219,6 +219,8 @@ def task_of(models: Sequence[Named], task: str | None, labels: Any = None) -> st
 
 def open_saved(folder: Path, config: dict[str, Any], factory: Any, **settings: Any) -> ModuleClassifier:
     files.refuse_newer(config["tutee_format"], FORMAT, folder)
+    if not config.keys() >= {"classes", "multi_label", "feature_columns", "factory", "layers"} and "mlp" not in config:
+        raise TuteeError(f"{folder / 'config.json'} is damaged: it lacks some of what Tutee wrote there.")
     if "mlp" not in config:
         return ModuleClassifier.restore(folder, config, specs.function(factory, "factory"), **settings)
     try:

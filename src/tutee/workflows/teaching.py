@@ -61,8 +61,9 @@ class Teaching(ABC):
         return self.options.loss if self.options.loss in LOSSES else specs.function(self.options.loss, "loss")
 
     @property
+    @abstractmethod
     def transfer_rows(self) -> np.ndarray:
-        return self.split.train
+        """The training rows and the mixtures."""
 
     def with_labels(self, rows: np.ndarray) -> np.ndarray:
         return rows[self.has_label(rows)]

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_structure
 
 from tutee.data.dialogues import Dialogue, TextReader
 from tutee.data.images import Images
@@ -79,17 +79,19 @@ def _tensors(model: PlainDenoiser, options: TrainOptions) -> Material:
                 f"For a plain denoiser, {option} is one tensor of finite samples, or (samples, conditions)."
             )
         condition = dict(condition) if isinstance(condition, Mapping) else condition
-        condition = (
-            None
-            if condition is None
-            else tree_map(torch.as_tensor, condition, is_leaf=lambda own: isinstance(own, list))
-        )
+        try:
+            if condition is not None:
+                condition = tree_map(torch.as_tensor, condition, is_leaf=lambda own: isinstance(own, list))
+        except (TypeError, ValueError, RuntimeError):
+            raise TuteeError(f"The conditions of {option} must be numbers: a tensor, or a dict of them.") from None
         if any(own is not None and own.shape[:1] != x.shape[:1] for own in tree_leaves(condition)):
             raise TuteeError(f"{option} has {counted(len(x), 'sample')}, and not as many conditions.")
         return x.float(), condition
 
     x, conditions = parts(options.data, "data")
     reference, theirs = (x, None) if options.eval_data is None else parts(options.eval_data, "eval_data")
+    if theirs is not None and (conditions is None or tree_structure(theirs) != tree_structure(conditions)):
+        raise TuteeError("The conditions of eval_data are not of the kind that those of data are.")
     if reference.shape[1:] != x.shape[1:]:
         raise TuteeError("The samples of data and eval_data differ in shape.")
     model.shape, model.conditions = tuple(x.shape[1:]), conditions

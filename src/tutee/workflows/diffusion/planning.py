@@ -16,7 +16,7 @@ from tutee.data.batching import Stream
 from tutee.data.inputs import content_hash
 from tutee.engine.fit import History, fit
 from tutee.engine.optimizers import Recipe
-from tutee.errors import TuteeError
+from tutee.errors import NotFiniteError, TuteeError
 from tutee.models.denoiser import Condition, Denoiser
 from tutee.models.fingerprint import fingerprint
 from tutee.models.hardware import Arithmetic, sent
@@ -112,7 +112,8 @@ class DiffusionPlan:
             model.schedule.clip,
         )
         z, condition = noise(model.shape, [[0], [1]]).to(model.device), model.condition(self.material.subjects[[0, -1]])
-        self.teacher.sample(z, model.schedule.grid(1), condition)  # a teacher that cannot be called is found here
+        if not self.teacher.sample(z, model.schedule.grid(1), condition).isfinite().all():
+            raise NotFiniteError(f"{model.name} gives NaN or infinity. Check its weights and its scheduler.")
         if (
             options.teacher_precision == "auto"
             and arithmetic.precision == "bf16"
