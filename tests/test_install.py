@@ -12,11 +12,13 @@ from pathlib import Path
 import pytest
 from language_helpers import model_and_tokenizer, saved
 
+from tutee.extras import EXTRAS
+
 ROOT = Path(__file__).parents[1]
 SOURCE = ROOT / "src"
 MODULES = {"pillow": "PIL", "pyyaml": "yaml", "scikit-learn": "sklearn"}
-NOT_IN_AN_IMPORT = {"anthropic", "onnxscript", "openai"}
-"""The SDKs are loaded by name, and torch's exporter imports onnxscript."""
+NOT_IN_AN_IMPORT = {"anthropic", "onnxscript", "openai", "tensorboard", "wandb"}
+"""The SDKs are loaded by name, torch's exporter imports onnxscript, and Accelerate the trackers."""
 
 
 def run(*command, status=0):
@@ -75,3 +77,11 @@ def test_a_missing_extra_is_named_in_one_line(command, tmp_path):
     model = saved(tmp_path / "model", model_and_tokenizer("llama"))
     done = run(command, "export", model, "--out=model.gguf", status=2)
     assert re.fullmatch(r"GGUF needs Tutee's `gguf` extra: pip install .+\n", done.stderr)
+
+
+def test_the_message_for_each_extra_names_its_packages():
+    declared = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]["optional-dependencies"]
+    names = {extra: {re.match(r"[\w-]+", line)[0] for line in lines} - {"httpx2"} for extra, lines in declared.items()}
+    assert {extra: set(packages) for extra, packages in EXTRAS.items()} == {
+        extra: packages for extra, packages in names.items() if extra not in ("dev", "benchmarks")
+    }

@@ -2,7 +2,6 @@
 
 import atexit
 import gc
-import json
 import os
 import signal
 import sys
@@ -14,7 +13,8 @@ import click
 import tutee
 from tutee import options
 from tutee.errors import TuteeError, counted, printable
-from tutee.flags import Verb, given, print_completion, takes
+from tutee.files import json_line
+from tutee.flags import Verb, Verbs, given, print_completion, takes
 
 PLACE = click.Path(readable=False)
 """It is completed as a path, and may be any name."""
@@ -28,7 +28,7 @@ def _show(text: object, report: Path | None = None) -> None:
         click.echo(printable(f"\nReport: {report}"))
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.group(cls=Verbs, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(tutee.__version__, prog_name="tutee")
 @click.option(
     "--completion",
@@ -49,6 +49,9 @@ def train(run_file: str | None, **values: Any) -> None:
     """Distil a teacher into a student.
 
     Options may also come from a YAML file. The same command resumes an unfinished run.
+
+    \b
+    tutee train --teacher MODEL --data rows.csv --out student
     """
     from tutee.workflows.run_file import merged
 
@@ -76,15 +79,22 @@ def synthesize(**values: Any) -> None:
 @cli.command(cls=Verb)
 @click.argument("model", type=PLACE)
 def predict(model: str, **values: Any) -> None:
-    """Print a JSON line for each row: its label and the confidence, or its tags, score, embedding or completion."""
-    sys.stdout.writelines(json.dumps(row) + "\n" for row in tutee.predict(model, **given(values)))
+    """Print a JSON line for each row.
+
+    It holds the label and the confidence, or the tags, score, embedding or completion.
+    """
+    rows = tutee.predict(model, **given(values))
+    sys.stdout.flush()
+    sys.stdout.buffer.writelines(
+        json_line(row).encode() for row in rows
+    )  # JSON is UTF-8, whatever the console's code page
 
 
 @takes(options.EvaluateOptions)
 @cli.command(cls=Verb)
 @click.argument("model", type=PLACE)
 def evaluate(model: str, **values: Any) -> None:
-    """Score a model on labels or against a teacher, without training."""
+    """Score a model on labels or against a teacher."""
     _show(tutee.evaluate(model, **given(values)), values["out"] and Path(values["out"], "report.html"))
 
 
@@ -92,7 +102,10 @@ def evaluate(model: str, **values: Any) -> None:
 @cli.command(cls=Verb)
 @click.argument("model", type=PLACE)
 def export(model: str, **values: Any) -> None:
-    """Write a model as an ONNX or GGUF file, if that file agrees with it."""
+    """Write a model as an ONNX or GGUF file.
+
+    The file is kept only if it agrees with the model.
+    """
     _show(tutee.export(model, **given(values)))
 
 
@@ -101,7 +114,10 @@ def export(model: str, **values: Any) -> None:
 @click.argument("run_file", type=PLACE, required=False)
 def study(run_file: str | None, **values: Any) -> None:
     """Measure, over seeds, where the gain comes from."""
-    _show(tutee.study(file=run_file, **given(values)))
+    from tutee.workflows.run_file import merged
+
+    out = merged(run_file, given(values)).get("out")
+    _show(tutee.study(file=run_file, **given(values)), out and Path(out, "study.json"))
 
 
 @takes(options.DemoOptions)

@@ -18,8 +18,8 @@ def flag(option: str) -> str:
     return "--" + option.replace("_", "-")
 
 
-def nearest(name: str, candidates: Iterable[str]) -> str | None:
-    return next(iter(difflib.get_close_matches(name, list(candidates), n=1)), None)
+def nearest(name: str, candidates: Iterable[str], likeness: float = 0.6) -> str | None:
+    return next(iter(difflib.get_close_matches(name, list(candidates), 1, likeness)), None)
 
 
 def choice_hint(name: object, choices: Collection[str]) -> str:

@@ -1,13 +1,16 @@
 """Reading a user's text file, and writing a file so that a kill leaves the old one or the new one."""
 
 import errno
+import json
 import os
+import re
 import time
 import uuid
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from tutee.errors import TuteeError, cause
 
@@ -108,3 +111,25 @@ def write_text(path: Path, text: str) -> None:
 def encodable(text: str) -> str:
     """Half an emoji, as left by a cut in the wrong place, is not text that a file or a tokenizer accepts."""
     return text if text.isascii() else text.encode(errors="replace").decode()
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A saved model's or run's description; empty where there is none."""
+    try:
+        return dict(json.loads(read_text(path))) if path.is_file() else {}
+    except (ValueError, TypeError) as error:
+        raise TuteeError(f"{path} is damaged ({cause(error)}).") from None
+
+
+_ENCODE = json.JSONEncoder(
+    ensure_ascii=False, default=lambda value: value.tolist() if hasattr(value, "tolist") else str(value)
+).encode
+_UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+
+
+def json_line(row: dict[str, Any]) -> str:
+    """Letters stay readable. What a terminal obeys, or some readers take for the end of a line, is escaped."""
+    text = _ENCODE(row)
+    return (
+        text if text.isascii() and "\x7f" not in text else _UNSAFE.sub(lambda own: f"\\u{ord(own[0]):04x}", text)
+    ) + "\n"

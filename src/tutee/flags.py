@@ -46,7 +46,27 @@ class Flag(click.Option):
         return [CompletionItem(word) for word in self.words if word.startswith(incomplete)]
 
 
+class Verbs(click.Group):
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return super().get_command(ctx, "train" if cmd_name in ("distill", "distil") else cmd_name)
+
+
 class Verb(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            name = error.option_name.lstrip("-").replace("-", "_")
+            if (meant := options.OTHER_NAMES.get(name, name)) in {
+                own.name for own in self.params if isinstance(own, Flag)
+            }:
+                raise click.NoSuchOption(
+                    error.option_name, f"No such option {error.option_name}. Did you mean {flag(meant)}?", ctx=ctx
+                ) from None
+            if (self.name, meant) == ("predict", "out"):
+                raise click.UsageError("predict prints its lines. End the command with > FILE to keep them.") from None
+            raise
+
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         sections: dict[str, list[Any]] = {heading: [] for heading in (MAIN, OTHERS, *options.SECTIONS)}
         for own in self.get_params(ctx):

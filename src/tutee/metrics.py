@@ -110,7 +110,7 @@ def paired(value: float, resampled: np.ndarray, differing_rows: int) -> dict[str
     low, high = middle(resampled)
     if differing_rows < MIN_DIFFERING:
         low, high = min(low, 0.0), max(high, 0.0)
-    return {"value": value, "interval": [low, high], "clear": low > 0 or high < 0}
+    return {"value": value, "interval": [low, high], "clear": low > 0 or high < 0, "differing_rows": differing_rows}
 
 
 def frechet_distance(first: np.ndarray, second: np.ndarray) -> float:

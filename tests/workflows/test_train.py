@@ -223,7 +223,8 @@ def test_a_table_from_a_file_trains_an_mlp_that_runs_without_tutee():
     )
     assert float(subprocess.check_output([sys.executable, "-c", code])) == pytest.approx(score(result))
     assert tutee.evaluate("out", "test.csv", metric="accuracy")["models"]["student"]["score"] == score(result)
-    assert tutee.predict("out", test.assign(country="new", spend=None).head(1))[0]["label"] == "leaves"
+    unusual = tutee.predict("out", test.assign(country="new", spend=None))
+    assert sum(row["label"] == "leaves" for row in unusual) > 0.7 * len(test)
 
 
 @pytest.mark.parametrize("loss", [*tutee.options.LOSSES, lambda student, teacher: (student - teacher).abs().mean(1)])

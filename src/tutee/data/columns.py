@@ -1,6 +1,7 @@
 """Which column of a table is the text, the label or a feature."""
 
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import pandas as pd
@@ -90,6 +91,16 @@ class Columns:
             "or add a header if its first row is data."
         )
 
+    def unused(self, taken: Iterable[Any], least_words: int = 1) -> list[Any]:
+        """The other columns of words, which may be what the user meant. Ids and numbers are none."""
+        spoken_for, first = set(taken), self.frame.head(20)
+
+        def has_words(cells: pd.Series) -> bool:
+            counts = [len(re.findall(r"\b[^\W\d]{2,}\b", cell)) for cell in cells if isinstance(cell, str)]
+            return sum(counts) >= least_words * len(cells) * 0.8 > 0
+
+        return [name for name, cells in first.items() if name not in spoken_for and has_words(cells)]
+
     def features(self, wanted: Sequence[Any] | None, taken: Iterable[Any]) -> list[Any]:
         if wanted is not None:
             return [self.require(name, "feature_columns") for name in wanted]
@@ -98,3 +109,12 @@ class Columns:
         if not found:
             raise TuteeError(f"{self.name} has no columns of features. It has: {listed(self.frame.columns)}.")
         return found
+
+
+def refuse_half_a_pair(name: str, recipe: Mapping[str, Any]) -> None:
+    """For rows of one text. `recipe` holds the options of the run that made the model."""
+    if len(trained := recipe.get("text_column") or ()) == 2 and not isinstance(trained, str):
+        raise TuteeError(
+            f"The model was trained on pairs ({listed(trained)}), and {name} gives one text a row. "
+            "Give --text-column a,b, or name one column if you mean that."
+        )

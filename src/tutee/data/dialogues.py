@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,6 +27,10 @@ COMPLETIONS = (
 )
 DOCUMENTS = (("text",), ("article", "dialogue", *TEXT_NAMES[1]))
 CONTEXTS, SYSTEMS = (("input",), ("context",)), (("system", "system_prompt"),)
+NO_HEAD = (
+    "It knows no classes, so it cannot teach them. Fine-tune it first, or give it as the --student of --teacher ema, "
+    "which learns from your labels and your unlabelled rows. --task masked-lm distils it as a language model."
+)
 PROMPT_FILES = "prompt|question|instruction"
 ROLES = {
     "system": "system",
@@ -84,6 +88,7 @@ class TextReader:
     refuse_labels: bool = False
     open_chats: bool = True
     """A chat that ends with the user is a prompt. Else its earlier answers are what it teaches."""
+    note: Callable[[str], None] | None = None
 
     def read(self, given: Any, option: str) -> Iterator[Dialogue | Document]:
         """A large text, JSON Lines or Parquet file is read part by part."""
@@ -96,13 +101,23 @@ class TextReader:
                 yield Document(f"{path}, line {line}", text, ends=False)
             yield Document(str(path), "")
             return
-        for source in self.sources(given, option):
+        for number, source in enumerate(self.sources(given, option)):
+            if self.note and not number and isinstance(frame := source.content, pd.DataFrame) and source.labels is None:
+                found = self._columns(frame, source.name)
+                others = Columns(frame, source.name).unused(found.values(), 2)
+                if others and "prompt" in found and found["completion"] is None:
+                    self.note(
+                        f"{source.name}: does not use the column {listed(others)}; --completion-column names the "
+                        f"answers."
+                    )
             yield from self.rows(source)
 
     def sources(self, given: Any, option: str) -> Iterator[Source]:
         named = (self.prompt_column, self.completion_column, self.text_column, self.group_column)
         usual = {name for groups in (MESSAGES, PROMPTS, COMPLETIONS, DOCUMENTS) for group in groups for name in group}
-        return Reader(usual | {plain_name(name) for name in named if name}).parts(given, option)
+        return map(
+            _with_translations, Reader(usual | {plain_name(name) for name in named if name}).parts(given, option)
+        )
 
     def _columns(self, frame: pd.DataFrame, name: str) -> dict[str, Any]:
         """The column for each part of a row."""
@@ -134,6 +149,10 @@ class TextReader:
                     "Choose with --prompt-column and --completion-column, or with --text-column for raw text."
                 )
             if self.refuse_labels and (label := columns.usual(LABEL_NAMES[:1], "label_column")) is not None:
+                if self.texts_are == "only documents":
+                    raise TuteeError(
+                        f"{name} has the column {label}, but the teacher is a masked language model. {NO_HEAD}"
+                    )
                 raise TuteeError(
                     f"{name} has the column {label}, but the teacher is a language model, not a trained classifier. "
                     "Name the classes with --labels a,b,c, or give --task to distil the language model on the texts."
@@ -179,6 +198,15 @@ class TextReader:
             gap = "" if prefix[-1].isspace() else " " if prefix.endswith(":") else "\n\n"
             turns[first] = Turn("user", prefix + gap + turns[first].text)
         return turns
+
+
+def _with_translations(source: Source) -> Source:
+    """The hub's usual layout, {"translation": {"en": ..., "de": ...}}, gets a column for each language."""
+    frame = source.content
+    if isinstance(frame, pd.DataFrame) and isinstance(next(iter(frame.get("translation", ())), None), Mapping):
+        languages = pd.DataFrame([cell if isinstance(cell, Mapping) else {} for cell in frame["translation"]])
+        source.content = pd.concat([frame.drop(columns="translation"), languages], axis=1)
+    return source
 
 
 def _text(cell: Any, place: str) -> str:

@@ -78,12 +78,15 @@ class ClassIndex:
             remedy = "The model does not name its classes. Name them in its order with --labels."
         elif canonical(label).isdigit() and self.takes_ids:
             remedy = f"Class ids run from 0 to {len(self.classes) - 1}."
-        elif guess := nearest(str(label).upper(), map(str.upper, self.classes)):
+        elif guess := nearest(str(label).upper(), map(str.upper, self.classes), 0.75):
             remedy = f"Did you mean {next(name for name in self.classes if name.upper() == guess)}?"
         else:
-            remedy = "Correct it, leave it empty, or rename the classes in that order with --labels."
-        shown = shorten(str(label))
-        raise TuteeError(f"{place}: the label {shown!r} is not one of the classes {listed(self.classes)}. {remedy}")
+            remedy = (
+                "Correct it, leave it empty, or rename the classes in that order with --labels. A teacher passes on "
+                "only its own classes: for others fine-tune it first, or give the rows as --unlabelled."
+            )
+        shown, known = shorten(str(label)), listed(repr(name) if "," in name else name for name in self.classes)
+        raise TuteeError(f"{place}: the label {shown!r} is not one of the classes {known}. {remedy}")
 
     def single(self, labels: Sequence[Any], place: Callable[[int], str]) -> np.ndarray:
         ids = np.empty(len(labels), np.int64)

@@ -96,7 +96,10 @@ class Reader(ObjectReader):
         if path.is_dir():
             return image_source(name, *folder_pictures(path))
         if not path.is_file():
-            raise TuteeError(f"{name} does not exist.")
+            hint = " For one text, give a file or, in Python, a list." * (
+                " " in name and "/" not in name and suffix not in SUFFIXES
+            )
+            raise TuteeError(f"{name} does not exist.{hint}")
         if suffix in IMAGE_SUFFIXES:
             return image_source(name, [Picture(path, name)], [None], [])
         if suffix not in SUFFIXES:

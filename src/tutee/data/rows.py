@@ -23,7 +23,7 @@ from tutee.data.spool import Spool, SpooledTexts
 from tutee.errors import TuteeError, counted, listed
 from tutee.files import encodable
 
-MAX_CHARACTERS = 1_000_000
+MAX_CHARACTERS, SENTENCE_WORDS = 1_000_000, 4
 
 
 @dataclass(frozen=True)
@@ -112,6 +112,9 @@ class Rows:
             if list(frame.columns) == list(PAIR_NAMES[0]) and self._holds_classes(frame[chosen[-1]]):
                 chosen = chosen[:1]  # a list of (text, label)
             label = self._label_column(role, source, columns, [*chosen, group])
+            self._note_unused(
+                role, source, columns, [*chosen, label, group], label is not None or source.labels is not None
+            )
             texts, kept = self._texts(source, frame[chosen])
             return _Part(role, source, texts, kept, chosen, label)
         if source.untyped and _looks_like_data(frame.columns):
@@ -129,6 +132,19 @@ class Rows:
         spelled = first or [own if str(own) == name else name for own, name in zip(chosen, names, strict=True)]
         table = Table(frame[chosen].set_axis(spelled, axis=1))
         return _Part(role, source, table, np.arange(len(frame)), spelled, label)
+
+    def _note_unused(self, role: str, source: Source, columns: Columns, taken: list[Any], has_labels: bool) -> None:
+        """Where Tutee chose the columns, and passed over what may be a second text or the labels."""
+        wanted = self.wanted
+        if role == "unlabelled" or any(part.role == role for part in self._parts):
+            return
+        texts = [] if wanted.text_columns else columns.unused(taken, SENTENCE_WORDS)
+        labels = [] if has_labels else [name for name in columns.unused(taken) if name not in texts]
+        remedies = ["--text-column a,b reads a pair"] * bool(texts) + ["--label-column names the labels"] * bool(labels)
+        if remedies:
+            self.notes.append(
+                f"{source.name}: does not use the column {listed(texts + labels)}; {', and '.join(remedies)}."
+            )
 
     def _streamed(self, role: str, first: Source, spool: Spool[list[str]]) -> list[_Part]:
         """Of each part only the labels and the groups stay in memory. In JSON Lines, a part may lack any column."""

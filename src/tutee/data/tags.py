@@ -57,9 +57,13 @@ class Scheme:
         parts = list(map(_parts, distinct))
         for code, (mark, kind) in enumerate(parts):
             if mark != "O" and canonical(kind) not in self._numbers:
+                others = dict.fromkeys(
+                    own for mark, own in parts if mark != "O" and canonical(own) not in self._numbers
+                )
                 raise TuteeError(
                     f"{first_place(code)}: the tag {shorten(distinct[code])!r} is not O or of the model's types "
-                    f"{listed(self.types)}. Rename it, or give the file as --unlabelled to use only its words."
+                    f"{listed(self.types)}. Rename {listed(others)}, or give the file as --unlabelled to use only its "
+                    "words."
                 )
         class_of = {part: number for number, part in enumerate(self.parts)}
         wishes = ("SBIE", "BISE", "IEBS", "EIBS")  # for a lone word, and a first, an inner and a last one

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from tutee.data.labels import class_order, same_classes, unnamed
-from tutee.errors import TuteeError, cause, listed
+from tutee.errors import TuteeError, cause, listed, nearest
 
 MULTI_LABEL, SINGLE_LABEL = "multi_label_classification", "single_label_classification"
 
@@ -55,6 +55,12 @@ def loading(source: Any, what: str) -> Iterator[None]:
         except TuteeError:
             raise
         except Exception as error:  # the hub, safetensors and the configs each raise their own kinds
+            if isinstance(source, str) and isinstance(error, OSError) and not Path(source).exists():
+                guess = nearest(source, (path.name for path in Path().iterdir() if path.is_dir()))
+                hint = f" Did you mean {guess}?" if guess else ""
+                raise TuteeError(
+                    f"There is no folder {source}, and that name cannot be loaded from the hub ({cause(error)}).{hint}"
+                ) from error
             name = source if isinstance(source, str) else type(source).__name__
             raise TuteeError(f"{name} cannot be loaded as {what} ({cause(error)}).") from error
 

@@ -56,7 +56,7 @@ def export(
                 dynamic_shapes=(shapes,),
                 verbose=False,
             )
-    except torch.onnx.OnnxExporterError as error:
+    except Exception as error:  # torch and onnxscript each raise their own kinds
         raise TuteeError(f"torch cannot export this model ({cause(error.__cause__ or error)}).") from error
     graph = program.model.graph
     for part in (graph, *graph.all_nodes(), *graph.inputs, *graph.outputs, *graph.initializers.values()):

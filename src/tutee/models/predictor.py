@@ -25,6 +25,8 @@ class Predictor(ABC):
     classes: list[str] | None = None
     """None until the model's outputs are named or counted."""
     multi_label = False
+    holds = "logits"
+    """What its outputs are, for the list of the cache."""
     paid = False
     """A call may cost money, so none is made beyond the rows that are needed."""
     sealed = False
@@ -86,7 +88,8 @@ def gather(chunks: Iterable[Chunk]) -> np.ndarray:
 def all_outputs(model: Predictor, inputs: Inputs) -> np.ndarray:
     """In fp32, with a progress bar."""
     chunks, counts = [], inputs.answer_counts()
-    with progress.bar(f"Running {model.name}", len(inputs) if counts is None else int(counts.sum())) as advance:
+    label, total = (model.name, len(inputs)) if counts is None else (f"{model.name} (words)", int(counts.sum()))
+    with progress.bar(f"Running {label}", total) as advance:
         for chunk in model.chunks(inputs):
             chunks.append(chunk)
             advance(len(chunk[0]))

@@ -1,5 +1,6 @@
 """How an option is declared, parsed and explained."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args, get_origin
@@ -7,7 +8,7 @@ from typing import Annotated, Any, Literal, Self, get_args, get_origin
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from tutee.errors import TuteeError, flag, listed, nearest, shorten
-from tutee.options.names import RIVALS
+from tutee.options.names import OTHER_NAMES, RIVALS
 
 
 def as_list(value: Any) -> Any:
@@ -46,6 +47,13 @@ def as_features(value: Any) -> Any:
     return wishes
 
 
+def as_number(value: Any) -> Any:
+    """Also 10M, 1.5B, 500k and 4x."""
+    if not isinstance(value, str) or not (match := re.fullmatch(r"(\d+\.?\d*) ?([kmbx])", value.strip().lower())):
+        return value
+    return round(float(match[1]) * {"k": 1e3, "m": 1e6, "b": 1e9, "x": 1}[match[2]], 3)
+
+
 def as_rank(value: Any) -> Any:
     return {"true": 16, "false": None}.get(str(value).lower(), value)
 
@@ -73,7 +81,7 @@ class Options(BaseModel):
     def parse(cls, values: Mapping[str, Any]) -> Self:
         for name in values:
             if name not in cls.model_fields:
-                guess = nearest(str(name), cls.model_fields)
+                guess = nearest(OTHER_NAMES.get(name, str(name)), cls.model_fields)
                 hint = f"Did you mean {guess}?" if guess else "The help lists the options."
                 raise TuteeError(f"There is no option {name}. {hint}")
         try:

@@ -86,3 +86,15 @@ SECTIONS = {
     "Self-distillation": (WITH_EMA,),
 }
 """The headings of `--help`. An option stands under that of its first case."""
+
+OTHER_NAMES = {
+    "lr": "learning_rate",
+    "output": "out",
+    "output_dir": "out",
+    "num_train_epochs": "epochs",
+    "max_steps": "steps",
+    "alpha": "teacher_weight",
+    "report_to": "track",
+    "dataset": "data",
+}
+"""What other tools call an option, for the hint in an error."""

@@ -152,6 +152,7 @@ class DecodingOptions(Options):
 
 
 class PredictOptions(ApiOptions, DecodingOptions, RunOptions, ModelOptions):
+    keep_columns: Names | None = option(None, "Columns to copy into each line, such as an id: a,b.")
     fallback: Any = option(
         None, "A teacher that answers the rows on which the model is least confident.", case.WITH_CLASSES
     )

@@ -15,6 +15,7 @@ from tutee.options.base import (
     as_class_weight,
     as_features,
     as_list,
+    as_number,
     as_rank,
     option,
 )
@@ -41,7 +42,7 @@ class TrainOptions(DecodingOptions, ScoringOptions):
     dry_run: bool | None = option(
         None, "Estimate requests and tokens, and ask nothing.", case.WITH_API, changes_result=False
     )
-    unlabelled: Any = option(None, "More rows to train on. Their labels, if any, are not read.")
+    unlabelled: Any = option(None, "More rows to train on, or all of them. Their labels, if any, are not read.")
     eval_data: Any = option(None, "The rows that the report scores. Default: held out of --data.")
     validation_data: Any = option(None, "Rows that steer training, best unseen by the teacher.")
     validation_share: Annotated[float, Field(ge=0, le=0.5)] | None = option(
@@ -51,7 +52,7 @@ class TrainOptions(DecodingOptions, ScoringOptions):
     )
     group_column: str | None = option(None, "Rows with one value in this column stay on one side of a split.")
     allow_duplicates: bool = option(False, "Treat equal rows as different cases, free to be on both sides.")
-    speedup: Annotated[float, Field(gt=1)] | None = option(
+    speedup: Annotated[float, Field(gt=1), BeforeValidator(as_number)] | None = option(
         None, "How many times faster a cut student answers one typical row. Default: 2.", case.WITH_CUT, case.WITH_EXITS
     )
     student_layers: Count | None = option(
@@ -60,7 +61,9 @@ class TrainOptions(DecodingOptions, ScoringOptions):
         case.WITH_CUT,
         case.WITH_EXITS,
     )
-    student_parameters: Count | None = option(None, "The most parameters that a cut student has.", case.WITH_CUT)
+    student_parameters: Annotated[Count, BeforeValidator(as_number)] | None = option(
+        None, "The most parameters that a cut student has, such as 10M.", case.WITH_CUT
+    )
     kept_layers: Annotated[list[Annotated[int, Field(ge=0)]], BeforeValidator(as_list), Field(min_length=1)] | None = (
         option(
             None,

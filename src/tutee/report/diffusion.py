@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tutee.errors import counted
 from tutee.report.figures import Figures, count, interval_text, score, span
-from tutee.report.verdict import speed
+from tutee.report.verdict import speed, too_few
 
 FEW_SAMPLES, ROW_HEIGHT, CAPTION_HEIGHT = 500, 64, 22
 
@@ -38,37 +38,38 @@ def model_table(report: Figures) -> list[list[str]]:
     return table
 
 
+def _headline(report: Figures, steps: str) -> str:
+    gain, plain = report["differences"]["distilled_minus_control"], f"the teacher does in {steps}"
+    if too_few(gain):
+        return f"{counted(report['rows']['eval'], 'sample')} are too few to judge the student. Raise --generations."
+    if not gain["clear"]:
+        return (
+            f"The student is not clearly nearer to the teacher's full samples than the teacher in {steps}. Raise "
+            f"--steps."
+        )
+    if gain["value"] > 0:
+        return f"Do not use it: the student lands further from the teacher's full samples than {plain}. Raise --steps."
+    share = -gain["value"] / report["models"]["control"]["score"]
+    return f"The student comes {share:.0%} nearer to the teacher's full samples than {plain}."
+
+
 def verdict(report: Figures) -> list[str]:
     teacher, student, control = (report["models"][role] for role in ("teacher", "student", "control"))
     gain, steps = report["differences"]["distilled_minus_control"], counted(student["steps"], "step")
-    if not gain["clear"]:
-        first = (
-            f"In {steps} the student is not clearly nearer the teacher's samples than the teacher itself. Raise "
-            f"--steps."
-        )
-    elif gain["value"] > 0:
-        first = (
-            f"Do not use it: in {steps} the student is further from the teacher's samples than the teacher itself. "
-            f"Raise --steps."
-        )
-    else:
-        first = (
-            f"In {steps} the student is {-gain['value'] / control['score']:.0%} nearer the teacher's samples than the "
-            f"teacher itself."
-        )
     apart = f"{score(student['score'], 'distance')} against {score(control['score'], 'distance')}"
+    apart += f", a difference of {span(gain['interval'], 'distance')}" * (not too_few(gain))
     others = f"{frechet(report, control)} for the teacher in {steps}"
     others += f" and {frechet(report, teacher)} in {teacher['steps']}" * (report["reference"] == "data")
     goal = "the data" if report["reference"] == "data" else "the teacher's samples"
     sentences = [
-        first,
-        f"Its distance to them is {apart}, a difference of {span(gain['interval'], 'distance')}.",
+        _headline(report, steps),
+        f"Its distance to the teacher's samples is {apart}.",
         f"It takes {steps} for the teacher's {teacher['steps']}{speed(report).replace('answers', 'draws')}.",
         f"Its Fréchet distance to {goal} is {frechet(report, student)}, against {others}. The features are "
         f"{report['feature_extractor']}, so this is no FID.",
         f"The guidance of {report['guidance']} is built in, so sample with guidance_scale=1."
         * bool(report["guidance"]),
-        f"On {report['rows']['eval']} samples a Fréchet distance runs high, for all three alike."
+        f"On {report['rows']['eval']} samples every Fréchet distance runs high."
         * (report["rows"]["eval"] < FEW_SAMPLES),
     ]
     return list(filter(None, sentences))

@@ -46,11 +46,13 @@ def _number(value: float) -> str:
 
 
 def score(value: float | None, metric: str = "accuracy") -> str:
-    return "-" if value is None else f"{value:.1%}" if is_share(metric) else _number(value)
+    return "-" if value is None else f"{value:.1%}" if is_share(metric) else points(value, metric)
 
 
 def points(value: float, metric: str = "accuracy") -> str:
     """A score or a difference without its unit."""
+    if metric.startswith(("spearman", "pearson", "cosine")):
+        return f"{round(value, 3) + 0.0:.3f}"
     return f"{round(100 * value, 1) + 0.0:.1f}" if is_share(metric) else _number(value)
 
 
@@ -117,7 +119,7 @@ def model_table(report: Figures) -> list[list[str]]:
 def exit_table(report: Figures) -> list[list[str]]:
     rows = [
         [
-            f"{own['blocks']}{', saved' * own['chosen']}",
+            f"{own['blocks']}{', chosen' * own['chosen']}",
             interval_text(own, report["metric"]),
             count(own["parameters"]),
             milliseconds(own["latency_ms"]),

@@ -4,7 +4,7 @@ from tutee.errors import counted
 from tutee.options import TEXT_METRICS
 from tutee.report.figures import Figures, count, interval_text, milliseconds, score, shown_models, span, unit
 from tutee.report.spending import left_out, spent
-from tutee.report.verdict import delivery, few_rows, gap, speed, teacher_check, unclear
+from tutee.report.verdict import delivery, few_rows, gap, speed, teacher_check, unchanged, unclear
 
 LIKELIHOODS, ANSWERS = TEXT_METRICS[:2], TEXT_METRICS[2:]
 NAMES = {"bits-per-byte": "bits per byte", "kl": "KL", "agreement": "agrees", "rouge-l": "ROUGE-L", "bleu": "BLEU"}
@@ -48,10 +48,11 @@ def model_table(report: Figures) -> list[list[str]]:
 def verdict(report: Figures) -> list[str]:
     parts = (
         delivery,
+        unchanged,
         _quality,
         _against_teacher,
         _against_control,
-        _unchanged,
+        _blank,
         _unfinished,
         teacher_check,
         _method,
@@ -97,7 +98,7 @@ def _against_teacher(report: Figures) -> str:
 
 def _against_control(report: Figures) -> str:
     difference, metric = report["differences"].get("distilled_minus_control"), report["metric"]
-    if difference is None:
+    if difference is None or unchanged(report):
         return ""
     control = "a copy that was cut and trained on your data alone" if report["cut"] else "training on your data alone"
     if not difference["clear"]:
@@ -111,19 +112,19 @@ def _against_control(report: Figures) -> str:
     return f"The teacher {effect} the {name_of(report, metric)} by {gap(difference, metric)}{share} against {control}."
 
 
-def _unchanged(report: Figures) -> str:
-    history = report.get("training", {}).get("student")
-    if history and history["best_step"] == 0:
-        return "No step improved on the validation rows, so the student is as it came. Lower --learning-rate."
-    return ""
-
-
 def _unfinished(report: Figures) -> str:
     counts, rows = report["unfinished"], report["rows"]["generated"]
     if counts.get("student", 0) - counts.get("teacher", 0) <= 0.1 * rows:
         return ""
     theirs = f", against {counts['teacher']} of the teacher's" if "teacher" in counts else ""
     return f"{counts['student']} of its {rows} answers did not end within {report['max_new_tokens']} tokens{theirs}."
+
+
+def _blank(report: Figures) -> str:
+    rows = report["rows"]["generated"]
+    many = {role: count for role, count in report.get("blank", {}).items() if count > 0.1 * rows}
+    counts = " and ".join(f"{count} of the {role}'s" for role, count in many.items())
+    return f"Of {counted(rows, 'answer')}, {counts} are blank." * bool(many)
 
 
 def _method(report: Figures) -> str:

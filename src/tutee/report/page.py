@@ -12,7 +12,7 @@ from markupsafe import Markup
 
 from tutee.errors import counted, printable, shorten
 from tutee.options import DIFFUSION
-from tutee.report import figures, language
+from tutee.report import encoders, figures, language
 from tutee.report.charts import Axis, Chart, Series, axis, chart, loss_axis
 from tutee.report.figures import Figures, is_share, points, score, span, unit
 from tutee.report.styles import style_of
@@ -102,7 +102,7 @@ def _scores(report: Figures, models: Sequence[Model]) -> Chart:
         for name, role, own, _ in models
     ]
     x = axis((value for row in rows for value in (row.value, *row.interval)), percent=is_share(metric))
-    return _whiskers(f"Scores in {metric}, with 95% intervals", x, rows)
+    return _whiskers(f"Scores in {(encoders.NAMES | language.NAMES).get(metric, metric)}, with 95% intervals", x, rows)
 
 
 def _differences(report: Figures) -> Chart | None:

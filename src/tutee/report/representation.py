@@ -1,5 +1,6 @@
 """The report of vectors that were learnt without labels, in words and a table."""
 
+from tutee.errors import counted
 from tutee.report.figures import Figures, count, interval_text, milliseconds, score
 from tutee.report.verdict import few_rows, gap, unclear
 
@@ -26,8 +27,9 @@ def verdict(report: Figures) -> list[str]:
     )
     sentences = [collapse] * report["collapsed"]
     if change is None:
-        rank = f"The student's vectors use about {student['score']:.0f} directions."
-        return [*sentences, rank, "Labelled rows in --eval-data would show what they are good for."]
+        rows = counted(report["rows"]["scored"], "evaluation row")
+        rank = f"On {rows}, which limits the figure, the student's vectors use about {student['score']:.0f} directions."
+        return [*sentences, rank, "20 labelled evaluation rows or more would show what they are good for."]
     scores = {name: score(value) for name, value in student["scores"].items()}
     sentences.append(
         f"On the student's vectors, k-NN scores {scores['k-NN']} and a linear probe {scores['linear probe']}."

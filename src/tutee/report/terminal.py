@@ -77,11 +77,10 @@ def study_text(study: Figures) -> str:
     header = [metric, "seeds " + " ".join(map(str, study["seeds"]))]
     arms = [[names[name], *seeds(arm)] for name, arm in study["arms"].items()]
     parts = [_table([["", *header], ["teacher", score(study["teacher"], metric), ""], *arms], 3)]
-    parts.append(
-        "\n".join(
-            [*(_gain(name, gain, metric) for name, gain in study["gains"].items()), study["teacher_check"]["reason"]]
-        )
-    )
+    gains = {name: _gain(name, gain, metric) for name, gain in study["gains"].items()}
+    if study["rows"]["labelled"] == study["rows"]["train"]:
+        gains["unlabelled_data"] = "Every training row has a label, so no gain can come from unlabelled data."
+    parts.append("\n".join([*gains.values(), study["teacher_check"]["reason"]]))
     for name, sweep in study["sweeps"].items():
         control = ["no teacher"] * (name == "labels")
         rows = [

@@ -1,6 +1,7 @@
 """The verdict in plain sentences. A difference whose interval holds zero is never called a gain or a loss."""
 
 from tutee.errors import counted
+from tutee.metrics import MIN_DIFFERING
 from tutee.report.figures import Figures, is_share, points, score, span, unit
 from tutee.report.spending import left_out, spent
 
@@ -10,9 +11,11 @@ FEW_ROWS = 100
 def verdict(report: Figures) -> list[str]:
     parts = (
         delivery,
+        unchanged,
         _quality,
         against_teacher,
         against_control,
+        _own_teacher,
         _against_guessing,
         teacher_check,
         _hand_over,
@@ -30,6 +33,26 @@ def delivery(report: Figures) -> str:
     if "distilled" in report["models"]:
         return "The control clearly beat the distilled student on the validation rows, so it is the model delivered."
     return "The teacher is not used, so the model delivered is the control, trained on your data alone."
+
+
+def unchanged(report: Figures) -> str:
+    history = report.get("training", {}).get("student")
+    if not history or history["best_step"]:
+        return ""
+    return (
+        "No step improved on the validation rows, so the student is as it began. Raise --steps, or lower "
+        "--learning-rate."
+    )
+
+
+def _own_teacher(report: Figures) -> str:
+    if report.get("method") == "mean-teacher":
+        return "The teacher was the student's own moving average (Mean Teacher)."
+    chosen = [own["blocks"] for own in report.get("exits", ()) if own["chosen"]]
+    return "".join(
+        f"The student is the exit after block {blocks}, which learnt on by itself after the exits were scored."
+        for blocks in chosen
+    )
 
 
 def speed(report: Figures) -> str:
@@ -66,7 +89,15 @@ def gap(difference: Figures, metric: str) -> str:
     return f"{points(abs(difference['value']), metric)}{unit(metric)} ({span(interval, metric)})"
 
 
+def too_few(difference: Figures) -> bool:
+    """Its interval then holds zero by rule."""
+    return 0 < difference.get("differing_rows", 0) < MIN_DIFFERING
+
+
 def unclear(difference: Figures, metric: str, between: str) -> str:
+    if too_few(difference):
+        rows = counted(difference["differing_rows"], "row")
+        return f"There is no clear difference between {between}: they differ on {rows}, which is too few to tell."
     return f"There is no clear difference between {between} ({span(difference['interval'], metric)}{unit(metric)})."
 
 
@@ -81,7 +112,7 @@ def against_teacher(report: Figures) -> str:
 
 def against_control(report: Figures) -> str:
     difference, metric = report["differences"].get("distilled_minus_control"), report["metric"]
-    if difference is None:
+    if difference is None or unchanged(report):
         return ""
     labels = counted(report["rows"]["labelled"], "label")
     control = (
@@ -129,6 +160,6 @@ def _truncated(report: Figures) -> str:
     )
 
 
-def few_rows(report: Figures, few: int = FEW_ROWS) -> str:
+def few_rows(report: Figures, few: int = FEW_ROWS, noun: str = "row") -> str:
     rows = report["rows"]["scored"]
-    return f"All this rests on {counted(rows, 'evaluation row')}, so it is rough." if rows < few else ""
+    return f"All this rests on {counted(rows, f'evaluation {noun}')}, so it is rough." if rows < few else ""

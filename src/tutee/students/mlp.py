@@ -90,7 +90,7 @@ class MLP(nn.Module):
         return torch.from_numpy(np.array(columns, np.float32).T.copy())
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x.reshape(len(x), -1).float()
+        x = x.reshape(x.shape[0], -1).float()  # under torch.export, len() fixes the number of rows
         numbers, codes = x[:, : len(self.medians)], x[:, len(self.medians) :]
         missing = numbers.isnan()
         ramps = (torch.where(missing, self.medians, numbers)[:, :, None] - self.starts) / self.widths
@@ -98,7 +98,7 @@ class MLP(nn.Module):
         if self.gaps:
             parts.append(missing.float())
         if self.slots:
-            parts.append(x.new_zeros(len(x), self.slots).scatter_(1, codes.long() + self.offsets, 1.0))
+            parts.append(x.new_zeros(x.shape[0], self.slots).scatter_(1, codes.long() + self.offsets, 1.0))
         return self.layers(torch.cat(parts, 1))
 
     @torch.no_grad()

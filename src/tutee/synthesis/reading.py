@@ -1,6 +1,5 @@
 """The user's files for a synthesis: prompts, lists of topics or principles, and evaluation rows."""
 
-import json
 import os
 import re
 from collections import defaultdict
@@ -141,11 +140,3 @@ def evaluation_texts(given: Any) -> list[tuple[str, str]]:
     if not columns:
         raise TuteeError("--eval-data holds no text.")
     return [pair for texts in columns.values() for pair in zip(texts, without_template(texts), strict=True)]
-
-
-def json_line(row: dict[str, Any]) -> str:
-    """Characters that some readers take for the end of a line are escaped."""
-    text = json.dumps(
-        row, ensure_ascii=False, default=lambda value: value.tolist() if hasattr(value, "tolist") else str(value)
-    )
-    return re.sub("[\x85\u2028\u2029\ud800-\udfff]", lambda found: f"\\u{ord(found[0]):04x}", text) + "\n"

@@ -157,6 +157,8 @@ class Pretrained(Network):
 class Numbers(Network):
     """Its outputs are scores or vectors, to be matched as they are."""
 
+    holds = "scores"
+
     def checked(self, scores: Tensor, rows: int) -> np.ndarray:
         if not scores.isfinite().all():
             raise NotFiniteError(f"{self.name} returned NaN or infinity.")
@@ -171,6 +173,8 @@ class Numbers(Network):
 
 class Embedder(Numbers):
     """Its outputs are vectors: a pooled state, which further layers may take into another space."""
+
+    holds = "vectors"
 
     def with_model(self, model: Any) -> Self:
         other = super().with_model(model)

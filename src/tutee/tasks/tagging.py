@@ -24,6 +24,8 @@ MAX_WORD_TOKENS = 32
 
 
 class Tagger(TextNetwork):
+    holds = "logits, a row for each word"
+
     def __init__(self, model: Any, tokenizer: Any, name: str, device: torch.device, max_length: int | None) -> None:
         super().__init__(model, tokenizer, name, device, max_length)
         self.classes = hub.class_names(model)

@@ -28,7 +28,7 @@ class CachedTeacher:
             self.precision = self._precision(root, inputs, keys) if precision == "auto" else precision
             self.cache = Cache.of(root, self.fingerprint, self.precision)
             self._spot_check(inputs, keys)
-            self.cache.note(name=model.name, precision=self.precision, paid=model.paid)
+            self.cache.note(name=model.name, precision=self.precision, paid=model.paid, holds=model.holds)
             model.named_outputs, model.call_ms = (
                 self.cache.info.get("named_outputs"),
                 self.cache.info.get("call_ms", model.call_ms),
@@ -120,7 +120,8 @@ class CachedTeacher:
 
         try:
             with progress.bar(
-                f"Asking {self.model.name}", len(rows) if counts is None else int(counts[rows].sum())
+                f"Asking {self.model.name}{' (words)' * (counts is not None)}",
+                len(rows) if counts is None else int(counts[rows].sum()),
             ) as advance:
                 for own, logits in self._chunks(inputs, keys, rows, advance):
                     if (width := width or logits.shape[1]) != logits.shape[1]:

@@ -22,6 +22,10 @@ class EstimatorTeacher(Predictor):
     def __init__(self, estimator: Any, name: str) -> None:
         self.estimator, self.name = estimator, name
         classes = getattr(estimator, "classes_", None)
+        if classes is None and hasattr(estimator, "n_features_in_"):
+            raise TuteeError(
+                f"The teacher {name} has no classes. Of scikit-learn's models, Tutee distils classifiers only."
+            )
         if classes is None:
             raise TuteeError(f"The teacher {name} is not a fitted classifier. Call its `fit` first.")
         self.per_class_outputs = isinstance(classes, list) and np.ndim(classes[0]) > 0

@@ -39,15 +39,21 @@ def teach(lesson: Teaching, weight: float, output: Output | None, recipe: dict[s
 
 def deliver(output: Output | None, student: Network, recipe: dict[str, Any], report: Report) -> Result:
     student.plain = False
+    write = partial(_save, student=student, recipe=recipe, report=report)
     if output:
-        output.publish(partial(_save, student=student, recipe=recipe, report=report), finished=True)
+        output.publish(write, finished=True)
     reader = getattr(student, "tokenizer", None) or getattr(student, "processor", None)
-    return Result(student.whole(), report, reader, recipe, student)
+    return Result(student.whole(), report, reader, recipe, student, write=write)
 
 
 def _save(folder: Path, student: Network, recipe: dict[str, Any], report: Report | None = None) -> None:
     student.save(folder)
+    save_papers(folder, recipe, report, student.usage())
+
+
+def save_papers(folder: Path, recipe: dict[str, Any], report: Report | None, usage: str) -> None:
+    """What stands beside any student."""
     run_file.write(folder, recipe)
     if report:
         report.save(folder)
-        (folder / "README.md").write_text(model_card(report, student.usage()), encoding="utf-8")
+        (folder / "README.md").write_text(model_card(report, usage), encoding="utf-8")

@@ -1,7 +1,6 @@
 """From whatever a user calls a model to a `Predictor`."""
 
 import copy
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,6 +13,7 @@ from torch import nn
 
 from tutee import files
 from tutee.errors import TuteeError, cause, flag
+from tutee.files import read_json
 from tutee.models import hub, kinds, sentences, specs, vision
 from tutee.models.predictor import Predictor
 from tutee.options import (
@@ -49,14 +49,6 @@ NETWORKS: dict[str, Any] = {
     TEXT_VECTORS: TextEmbedder,
     IMAGE_VECTORS: ImageEmbedder,
 }
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    """A saved model's or run's description; empty where there is none."""
-    try:
-        return dict(json.loads(files.read_text(path))) if path.is_file() else {}
-    except (ValueError, TypeError) as error:
-        raise TuteeError(f"{path} is damaged ({cause(error)}).") from None
 
 
 @dataclass(frozen=True)

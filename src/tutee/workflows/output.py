@@ -14,7 +14,7 @@ from xxhash import xxh3_128
 
 from tutee import files, processes, progress
 from tutee.errors import TuteeError, listed
-from tutee.workflows.opening import read_json
+from tutee.files import read_json
 
 FORMAT = 1
 

@@ -5,8 +5,12 @@ import re
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from tutee import progress
+from tutee.data.columns import USUAL_NAMES, Columns
+from tutee.data.delimited import plain_name
+from tutee.data.read import Reader
 from tutee.errors import TuteeError, counted
 from tutee.metrics import confidences, predictions
 from tutee.models.predictor import all_outputs
@@ -33,6 +37,30 @@ def predict(model: Any, data: Any = None, **given: Any) -> list[dict[str, Any]]:
     options = PredictOptions.parse({"model": model, "data": data, **given})
     if options.threshold is not None and options.fallback is None:
         raise TuteeError("--threshold does nothing without --fallback. Leave it out.")
+    kept = _kept_cells(options) if options.keep_columns else None
+    answers = _answers(options)
+    if kept is None:
+        return answers
+    if len(kept) != len(answers):
+        raise TuteeError(f"--keep-columns needs an answer a row, and {len(kept):,} rows got {len(answers):,}.")
+    # The data's own `label` must not pass for the model's.
+    return [
+        {f"data_{name}" if name in answer else name: cell for name, cell in cells.items()} | answer
+        for cells, answer in zip(kept, answers, strict=True)
+    ]
+
+
+def _kept_cells(options: PredictOptions) -> list[dict[str, Any]]:
+    names, rows = options.keep_columns or [], list[dict[str, Any]]()
+    for source in Reader(USUAL_NAMES | set(map(plain_name, names))).parts(options.data, "data"):
+        if not isinstance(frame := source.content, pd.DataFrame):
+            raise TuteeError(f"{source.name} has no columns to keep. Leave --keep-columns out.")
+        cells = frame[[Columns(frame, source.name).require(name, "keep_columns") for name in names]]
+        rows += cells.astype(object).where(cells.notna(), None).to_dict("records")
+    return rows
+
+
+def _answers(options: PredictOptions) -> list[dict[str, Any]]:
     with progress.silenced(options.quiet):
         named = Named.of(options.model, "model")
         if named.task in (*LANGUAGE_MODELS, *ENCODERS):

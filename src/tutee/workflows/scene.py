@@ -14,7 +14,7 @@ from torch import nn
 
 from tutee import files, progress
 from tutee import options as case
-from tutee.data.columns import USUAL_NAMES, Columns
+from tutee.data.columns import USUAL_NAMES, Columns, refuse_half_a_pair
 from tutee.data.delimited import plain_name
 from tutee.data.images import Images
 from tutee.data.inputs import Table, Tensors, Texts
@@ -121,6 +121,8 @@ class Scene:
         self.rows = Rows(sources, wanted, options.cache_folder())
         self.notes.add(*self.rows.notes)
         if isinstance(self.rows.inputs, Texts) and self.rows.inputs.values.shape[1] == 1:
+            if not options.text_column:
+                refuse_half_a_pair(first.name, recipe or {})
             self.teachers = [zero_shot_if_nli(own, choices, instruction, self.notes.add) for own in self.teachers]
             self._settle_multi_label()
         tabular = isinstance(self.rows.inputs, Table) or any(

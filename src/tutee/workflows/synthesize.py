@@ -9,6 +9,7 @@ from tutee import options as case
 from tutee import progress
 from tutee.data.dialogues import TextReader
 from tutee.errors import TuteeError, counted, refuse_any
+from tutee.files import json_line
 from tutee.models import specs
 from tutee.options import SynthesisOptions
 from tutee.report import Estimate, Funnel
@@ -68,7 +69,7 @@ def synthesize(teacher: Any = None, **given: Any) -> Funnel | Estimate:
 def _save(contents: dict[str, list[dict[str, Any]]], folder: Path) -> None:
     for name, rows in contents.items():
         with (folder / name).open("w", encoding="utf-8", newline="\n") as file:
-            file.writelines(map(reading.json_line, rows))
+            file.writelines(map(json_line, rows))
 
 
 def _check(options: SynthesisOptions) -> None:

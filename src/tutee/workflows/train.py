@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from tutee import processes, progress, tracking
+from tutee.data.dialogues import NO_HEAD
 from tutee.errors import TuteeError
 from tutee.models.blocks import learning
 from tutee.models.memory import naming_memory
-from tutee.options import DIFFUSION, ENCODERS, LANGUAGE_MODELS, OWN_TEACHERS, RunOptions, TrainOptions
+from tutee.options import DIFFUSION, ENCODERS, LANGUAGE_MODELS, MASKED, OWN_TEACHERS, RunOptions, TrainOptions
 from tutee.report import Estimate, Report
 from tutee.workflows import resume, run_file
 from tutee.workflows.delivery import deliver, rehearse, teach
@@ -72,7 +73,10 @@ def _by_task(options: TrainOptions, output: Output | None, began: float) -> Resu
     task = task_of(teachers, options.task, options.labels)
     if task == DIFFUSION:
         return train_diffusion(options, teachers[0], output, began)
-    _need_data(options)
+    if task in LANGUAGE_MODELS or options.unlabelled is None:
+        _need_data(options)
+    if task == MASKED and not options.task and (options.labels or options.label_column):
+        raise TuteeError(f"{teachers[0].name} is a masked language model. {NO_HEAD}")
     if task in LANGUAGE_MODELS:
         return train_language_model(options, task, teachers[0], output, began)
     if task in ENCODERS:
@@ -113,11 +117,17 @@ def _train_classifier(
 
 def _need_data(options: TrainOptions) -> None:
     if options.data is None:
+        if hasattr(options.student, "shape") or isinstance(options.student, list):
+            raise TuteeError("The second argument is the student. Name the rows: data=x, or data=(x, y).")
         raise TuteeError(f"--data is needed. {RunOptions.help('data')}")
 
 
 def _refuse_own_input(options: TrainOptions) -> None:
     given = [*(options.teacher if isinstance(options.teacher, list) else [options.teacher]), options.student]
-    folders = [Path(model).expanduser().resolve() for model in given if isinstance(model, str | os.PathLike)]
+    folders = [
+        Path(model).expanduser().resolve()
+        for model in given
+        if isinstance(model, str | os.PathLike) and model not in OWN_TEACHERS
+    ]
     if options.out and options.out.resolve() in folders:
         raise TuteeError(f"--out {options.out} is the folder of a model that this run reads. Choose another.")

@@ -10,6 +10,7 @@ import torch
 from tutee import files
 from tutee.data.labels import class_order
 from tutee.errors import TuteeError
+from tutee.files import read_json
 from tutee.models import loading
 from tutee.models.predictor import all_outputs
 from tutee.options import (
@@ -22,7 +23,7 @@ from tutee.options import (
 )
 from tutee.report.documents import FORMAT
 from tutee.workflows import run_file
-from tutee.workflows.opening import Named, open_saved, read_json
+from tutee.workflows.opening import Named, open_saved
 from tutee.workflows.scene import Scene
 
 

@@ -2,13 +2,17 @@
 
 import shutil
 import time
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from tutee import files, processes
 from tutee.options import TrainOptions
-from tutee.report import Report, model_card
+from tutee.report import Report
 from tutee.report.diffusion import save_grid
-from tutee.workflows import resume, run_file
+from tutee.tasks.diffusion import Diffusion
+from tutee.workflows import resume
+from tutee.workflows.delivery import save_papers
 from tutee.workflows.diffusion.measure import Comparison
 from tutee.workflows.diffusion.opening import hushed
 from tutee.workflows.diffusion.planning import DiffusionPlan
@@ -49,18 +53,27 @@ def _train(plan: DiffusionPlan, output: Output | None, began: float) -> Result:
         comparison.report(stage) | {"seconds": seconds | {"total": time.perf_counter() - began}}
     )
 
-    def save(folder: Path) -> None:
-        assert output
-        model.save(folder, stage.student.network, stage.steps, last=True)
-        if (output.work / "stages").is_dir():
+    write = partial(_save, model, kept | {stage.steps: stage.student.network}, recipe, report)
+
+    def with_stages(folder: Path) -> None:
+        write(folder)
+        if output and (output.work / "stages").is_dir():
             shutil.copytree(output.work / "stages", folder / "stages", copy_function=shutil.move)
-        run_file.write(folder, recipe)
-        report.save(folder)
-        save_grid(report, folder / GRID)
-        (folder / "README.md").write_text(model_card(report, model.usage(stage.steps)), encoding="utf-8")
 
     if output:
-        output.publish(save, finished=True)
+        output.publish(with_stages, finished=True)
     stages = {steps: model.whole(network, steps) for steps, network in kept.items()}
     student = model.whole(stage.student.network, stage.steps)
-    return Result(student, report, None, recipe, scheduler=model.schedule.scheduler(stage.steps), stages=stages)
+    return Result(
+        student, report, None, recipe, scheduler=model.schedule.scheduler(stage.steps), stages=stages, write=write
+    )
+
+
+def _save(model: Diffusion, networks: dict[int, Any], recipe: dict[str, Any], report: Report, folder: Path) -> None:
+    """`networks` are the students by their steps."""
+    last = min(networks)
+    with hushed():
+        for steps, network in networks.items():
+            model.save(folder if steps == last else folder / f"stages/{steps}", network, steps, steps == last)
+    save_grid(report, folder / GRID)
+    save_papers(folder, recipe, report, model.usage(last))

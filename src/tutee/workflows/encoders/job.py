@@ -98,6 +98,10 @@ class Job(ABC):
         self.has_label = np.zeros(len(self.inputs), bool)
         self.labels = np.full(len(self.inputs), np.nan, np.float32)
 
+    def columns(self) -> dict[str, Any]:
+        """The options that name the columns which were found, where a later `predict` must know them."""
+        return {}
+
     def place(self, row: int) -> str:
         role = next(role for role, rows in self.roles.items() if row <= rows[-1])
         return self.parts[role].place(row - self.roles[role][0])
@@ -141,7 +145,10 @@ class Job(ABC):
         """What `predict` prints."""
 
 
-SCORE_NAMES = (("label", "labels"), ("score", "similarity", "similarity_score", "relevance", "rating", "target"))
+SCORE_NAMES = (
+    ("label", "labels"),
+    ("score", "similarity", "similarity_score", "relevance", "relevant", "rating", "target"),
+)
 
 
 def numbers(part: Part) -> np.ndarray:

@@ -134,6 +134,7 @@ class EncoderPlan:
         known = job.has_label[train]
         self.options = options.replace(
             **recipe_defaults(options, student, train[known], train[~known], count or 0),
+            **job.columns(),
             task=scene.task,
             mixtures=count or 0,
             temperature=options.temperature or job.temperature,

@@ -7,6 +7,8 @@ import numpy as np
 import pandas as pd
 
 from tutee import options as case
+from tutee.data.columns import refuse_half_a_pair
+from tutee.data.delimited import plain_name
 from tutee.data.inputs import Texts
 from tutee.data.source import Source
 from tutee.errors import TuteeError
@@ -23,12 +25,22 @@ class Scores(Job):
     cases = frozenset({case.WITH_TEXT, case.WITH_LABELS})
     column_names = frozenset(name for group in (*SCORE_NAMES, *SEARCH_PAIRS) for name in group)
     inputs: Texts
+    _columns: tuple[list[str], ...] = ()
     on_scale = True
     """The labels are in the teacher's units."""
 
     def read(self, role: str, source: Source) -> Part:
         part = self.read_rows(role, source, True, SEARCH_PAIRS)
         assert isinstance(part.inputs, Texts)
+        self._columns = (*self._columns, self.latest_columns)
+        if not self.options.text_column and len(self.latest_columns) == 1:
+            refuse_half_a_pair(source.name, self.recipe)
+            if plain_name(self.latest_columns[0]) in {query for query, _ in SEARCH_PAIRS}:
+                query = self.latest_columns[0]
+                raise TuteeError(
+                    f"{source.name} has a {query} and no column that is known to go with it. "
+                    f"Give --text-column {query},OTHER for pairs, or --text-column {query} to score it alone."
+                )
         if part.inputs.values.shape[1] == 2 and not self.group_column:  # a query's passages stay on one side
             part = part._replace(groups=[text.casefold() for text in part.inputs.values[:, 0]])
         return part
@@ -42,6 +54,9 @@ class Scores(Job):
             self.notes.add("All labels are the same, so they can neither teach nor judge a ranking.")
             self.labels[:] = np.nan
         self.has_label = ~np.isnan(self.labels)
+
+    def columns(self) -> dict[str, Any]:
+        return {"text_column": self._columns[0]} if all(own == self._columns[0] for own in self._columns) else {}
 
     def heed(self, teacher: np.ndarray, known: np.ndarray, train: np.ndarray) -> None:
         """Labels such as 0 and 1 beside a reranker's logits are moved onto its scale."""

@@ -1,5 +1,6 @@
 """Embedding models. The student's vectors are in the teacher's space, so the teacher's index still works."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -12,6 +13,7 @@ from tutee import options as case
 from tutee.data.delimited import plain_name
 from tutee.data.images import Images
 from tutee.data.inputs import Texts
+from tutee.data.labels import canonical
 from tutee.data.source import Source
 from tutee.errors import TuteeError
 from tutee.models import hub
@@ -20,8 +22,8 @@ from tutee.tallies import Tally, correlation, ratio
 from tutee.workflows.encoders.job import SCORE_NAMES, Job, Part, numbers
 
 SEARCH_PAIRS = (
-    *(("query", passage) for passage in ("passage", "document", "positive", "answer", "text")),
-    *(("question", passage) for passage in ("passage", "document", "answer")),
+    *(("query", passage) for passage in ("passage", "document", "doc", "context", "positive", "answer", "text")),
+    *(("question", passage) for passage in ("passage", "document", "doc", "context", "answer")),
     ("anchor", "positive"),
 )
 NEIGHBOURS, MAX_INDEXED, MAX_QUERIES = 10, 100_000, 5000
@@ -32,6 +34,19 @@ DISTANCES = {"euclidean": 2, "manhattan": 1}
 class Vectors(Job):
     metrics: tuple[str, ...] = ("recall@10", "cosine")
     similarity = "cosine"
+
+    def read_rows(self, role: str, source: Source, text: bool, pairs: Sequence[Sequence[str]] = ()) -> Part:
+        part = super().read_rows(role, source, text, pairs)
+        if (
+            role == "data"
+            and len(self.latest_columns) < 2
+            and any(isinstance(own, list) or canonical(own) for own in part.labels)
+        ):
+            self.notes.add(
+                f"{source.name} has labels, and they are not used: the teacher gives vectors, and so will the student. "
+                "For a classifier, give a trained one as --teacher, or this model as the --student of --teacher ema."
+            )
+        return part
 
     def settle(self, model: Any) -> None:
         super().settle(model)
@@ -86,8 +101,10 @@ class Vectors(Job):
     def tallies(self, rows: np.ndarray, outputs: np.ndarray) -> dict[str, Tally]:
         if self.teacher is None:
             return {}
-        tallies = {"cosine": ratio(_cosines(outputs, self.teacher[rows]), np.ones(len(rows)))}
-        asked = np.flatnonzero(self.is_query[rows])
+        # Some models put all vectors in one narrow cone, where even a constant one has a cosine of 0.9.
+        centre = self.teacher[self.indexed].mean(0) * (len(self.indexed) > 1)
+        tallies = {"cosine": ratio(_cosines(outputs - centre, self.teacher[rows] - centre), np.ones(len(rows)))}
+        asked = np.flatnonzero(self.is_query[rows] | ~self.is_query[rows].any())
         asked = asked[np.unique(self.identities[rows[asked]], return_index=True)[1]][:MAX_QUERIES]
         if len(asked) and len(self.indexed) > 2 * NEIGHBOURS:
             own, theirs = (self.nearest(rows[asked], vectors[asked]) for vectors in (outputs, self.teacher[rows]))
@@ -167,6 +184,11 @@ class TextVectors(Vectors):
         super().settle(model)
         self.identities = Texts(self._bare).identities(self.keys)
         self.is_query, self.is_passage = self._searched.T
+        if not self.answering and not self.is_query.any():
+            self.notes.add(
+                "No text is a query, so the student is neither taught nor scored on queries. Add some in a column "
+                "query."
+            )
 
     def _text_by_text(self, role: str, part: Part, either: list[str]) -> Part:
         assert isinstance(part.inputs, Texts)

@@ -209,6 +209,7 @@ def measure(
             "truncated": corpus.counts["truncated"],
         },
         "unfinished": {role: own.unfinished for role, own in answers.items() if has_prompts},
+        "blank": {role: sum(not text.strip() for text in own.texts) for role, own in answers.items() if has_prompts},
         "max_new_tokens": scene.decoding.max_new_tokens,
         "timed_in": next(iter(everyone.values())).arithmetic.precision,
         "teacher_rows_computed": _rows_computed(scene),

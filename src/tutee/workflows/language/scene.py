@@ -91,7 +91,8 @@ class LanguageScene:
         ):
             reader = text_reader(options, [kind, self.kind], prompts or self.has_prompts)
             reader = replace(reader, refuse_labels=reader.refuse_labels or (reads_labels and not options.task))
-            items = replace(reader, open_chats=prompts or role == "unlabelled").read(data[role], role)
+            note = None if role == "unlabelled" else self.notes.add
+            items = replace(reader, open_chats=prompts or role == "unlabelled", note=note).read(data[role], role)
             first = list(islice(items, FIRST_ROWS))
             if role == "data":
                 self.has_prompts = any(isinstance(item, Dialogue) for item in first)

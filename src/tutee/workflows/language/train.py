@@ -7,9 +7,10 @@ from typing import Any
 
 from tutee import processes, progress
 from tutee.options import TrainOptions
-from tutee.report import Estimate, Report, model_card
+from tutee.report import Estimate, Report
 from tutee.tallies import difference
 from tutee.workflows import resume, run_file
+from tutee.workflows.delivery import save_papers
 from tutee.workflows.language import saving
 from tutee.workflows.language.imitation import ImitationPlan
 from tutee.workflows.language.lesson import Lesson, Trained
@@ -50,20 +51,13 @@ def train(options: TrainOptions, kind: str, teacher: Named, output: Output | Non
     resolved = lesson.options.replace(teacher_weight=weighing["weight"])
     recipe = resume.begin(output, plan, resolved, weighing, fresh=not earlier_weighing)
 
-    def save(folder: Path, trained: Trained, report: Report | None = None) -> None:
-        saving.save(folder, *finished(trained.model), trained.adapters)
-        run_file.write(folder, recipe)
-        (folder / "README.md").unlink(missing_ok=True)  # peft writes one of its own
-        if report:
-            report.save(folder)
-            usage = saving.usage(scene.kind, scene.has_prompts, bool(options.instruction))
-            (folder / "README.md").write_text(model_card(report, usage), encoding="utf-8")
-
+    usage = saving.usage(scene.kind, scene.has_prompts, bool(options.instruction))
     work = output.work if output else None
     trained = {"student": lesson.train_student(work and work / "student.pt")}
     if lesson.untrained:
         if output:
-            output.publish(partial(save, trained=trained["student"]), finished=False)
+            own = trained["student"]
+            output.publish(partial(_save, (*finished(own.model), own.adapters), recipe, None, usage), finished=False)
             progress.say(f"The student is saved in {output.folder}. Now the control, which --no-control skips.")
         trained["control"] = lesson.train_control(work and work / "control.pt")
         if weighing["rows"] and _control_is_better(lesson, trained):
@@ -74,10 +68,18 @@ def train(options: TrainOptions, kind: str, teacher: Named, output: Output | Non
 
     figures = _figures(plan, lesson, trained, weighing)
     report = Report.with_verdict({**figures, "seconds": {**seconds, "total": time.perf_counter() - began}})
+    (model, tokenizer), adapters = finished(trained["student"].model), trained["student"].adapters
+    write = partial(_save, (model, tokenizer, adapters), recipe, report, usage)
     if output:
-        output.publish(partial(save, trained=trained["student"], report=report), finished=True)
-    model, tokenizer = finished(trained["student"].model)
-    return Result(trained["student"].adapters or model, report, tokenizer, recipe)
+        output.publish(write, finished=True)
+    return Result(adapters or model, report, tokenizer, recipe, write=write)
+
+
+def _save(parts: tuple[Any, Any, Any], recipe: dict[str, Any], report: Report | None, usage: str, folder: Path) -> None:
+    """`parts` are the model, its tokenizer and its adapters."""
+    saving.save(folder, *parts)
+    (folder / "README.md").unlink(missing_ok=True)  # peft writes one of its own
+    save_papers(folder, recipe, report, usage)
 
 
 def _control_is_better(lesson: Lesson, trained: dict[str, Trained]) -> bool:
