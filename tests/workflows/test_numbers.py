@@ -35,7 +35,9 @@ def test_a_student_searches_the_teachers_index_with_its_prefixes(embedder, text_
     recall = np.mean([len(set(a) & set(b)) / 10 for a, b in zip(*nearest, strict=True)])
     scores = result.report["models"]["student"]["scores"]
     assert scores["recall@10"] == pytest.approx(recall, abs=0.01) and recall > 0.25
-    assert scores["cosine"] == pytest.approx((own * theirs).sum(1).mean(), abs=1e-4)
+    centre = index.mean(0)
+    centred = [(vectors - centre) / np.linalg.norm(vectors - centre, axis=1)[:, None] for vectors in (own, theirs)]
+    assert scores["cosine"] == pytest.approx((centred[0] * centred[1]).sum(1).mean(), abs=1e-4)
     assert np.allclose([line["embedding"] for line in tutee.predict("out", held)], own, atol=1e-5)
     assert np.allclose(result.student.encode_query(queries), own, atol=1e-5)
 

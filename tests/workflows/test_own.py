@@ -174,8 +174,8 @@ def test_the_chosen_exit_is_saved_as_a_smaller_model():
         == chosen["parameters"]
         < result.report["models"]["teacher"]["parameters"]
     )
-    assert f"{chosen['blocks']}, saved" in str(result.report)
-    assert f"{chosen['blocks']}, saved" in Path("out/report.html").read_text()
+    assert f"{chosen['blocks']}, chosen" in str(result.report)
+    assert f"{chosen['blocks']}, chosen" in Path("out/report.html").read_text()
 
 
 @pytest.mark.parametrize("family", ["bert", "resnet"])

@@ -23,7 +23,7 @@ class Report(dict[str, Any]):
 
     @classmethod
     def with_verdict(cls, figures: dict[str, Any]) -> Self:
-        return cls(verdict=style_of(figures).verdict(figures), **HEADER, **figures)
+        return cls({"verdict": style_of(figures).verdict(figures)} | HEADER | figures)
 
     def save(self, folder: Path) -> None:
         _write_json(folder / "report.json", self)

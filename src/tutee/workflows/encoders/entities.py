@@ -188,8 +188,8 @@ class Entities(Job):
 
 def _by_sentence(source: Source, sentence: Any, listed: list[Any]) -> tuple[Source, pd.DataFrame]:
     """From a word a row. A sentence's id may stand on its first row only."""
-    frame = source.content
-    assert isinstance(frame, pd.DataFrame)
+    assert isinstance(source.content, pd.DataFrame)
+    frame = source.content.astype(object)
     ids = frame[sentence].map(canonical).replace("", None).ffill().fillna("")
     opens = (ids != ids.shift()).to_numpy()
     firsts = frame[opens].reset_index(drop=True)
