@@ -52,8 +52,15 @@ def click():
     return lambda: None
 
 
+def arrow():
+    import pyarrow  # noqa: F401
+
+    return click()
+
+
 def table(model, data, scored=False):
     """pandas, and the saved model's own code."""
+    import numpy as np
     import pandas as pd
 
     sys.path.append(model)
@@ -64,7 +71,7 @@ def table(model, data, scored=False):
 
     def job():
         rows, network = pd.read_csv(data, engine="pyarrow"), MLP.load(model)
-        chances = network.predict_proba(rows)
+        chances = np.concatenate([network.predict_proba(rows[at : at + 4096]) for at in range(0, len(rows), 4096)])
         names = pd.Series(network.classes)[chances.argmax(1)].to_numpy()
         if scored:
             return _scores(rows.label.to_numpy(), names)
@@ -211,7 +218,7 @@ def tutee(verb, **options):
 
     call = getattr(tutee, verb)
     if not Path(options.get("model", ""), "mlp.py").exists():
-        from transformers import AutoModel, AutoTokenizer, PreTrainedModel  # noqa: F401
+        from transformers import AutoModel, AutoTokenizer  # noqa: F401
     if "onnx" in options.get("out", ""):
         import onnxruntime  # noqa: F401
         import onnxscript  # noqa: F401
@@ -228,6 +235,8 @@ def tutee(verb, **options):
 if __name__ == "__main__":
     name, settings, result = sys.argv[1:]
     job = globals()[name](**json.loads(settings))
+    if "transformers" in sys.modules:  # it puts off most of its import, on either side
+        from transformers import PreTrainedModel  # noqa: F401
     began = time.perf_counter()
     parts = job() or {}
     Path(result).write_text(json.dumps(parts | {"python": time.perf_counter() - began}))

@@ -141,9 +141,10 @@ def main():
             return min(seconds(command, work)["shell"] for _ in range(3))
 
         if any(word in "start" for word in given.only):
-            bare = {name: least([sys.executable, PEERS, name, "{}", work / "seconds"]) for name in ("click", "start")}
+            floors = ("click", "arrow", "start")
+            bare = {name: least([sys.executable, PEERS, name, "{}", work / "seconds"]) for name in floors}
             add("start", "--help", (least([TUTEE, "train", "--help"]), bare["click"]), None)
-            add("start", "cache list", (least([TUTEE, "cache", "list"]), bare["click"]), None)
+            add("start", "cache list", (least([TUTEE, "cache", "list"]), bare["arrow"]), None)
             add(
                 "start",
                 "tutee.train",

@@ -26,7 +26,7 @@ def chat(row, answered=True):
     ]
 
 
-def run_trl(method, rows, folder):
+def run_trl(method, rows, folder, bf16):
     from datasets import Dataset
     from trl import DistillationConfig, DistillationTrainer
     from trl.experimental.gkd import GKDConfig, GKDTrainer
@@ -38,7 +38,7 @@ def run_trl(method, rows, folder):
         "learning_rate": RATE,
         "lr_scheduler_type": "constant",
         "temperature": 1.0,
-        "bf16": True,
+        "bf16": bf16,
         "use_cpu": True,
         "gradient_checkpointing": False,
         "optim": "adamw_torch_fused",
@@ -53,7 +53,7 @@ def run_trl(method, rows, folder):
         data = [{"prompt": chat(row, False)} for row in rows]
     trainer = kind(
         model=AutoModelForCausalLM.from_pretrained(STUDENT, dtype=torch.float32),
-        teacher_model=AutoModelForCausalLM.from_pretrained(TEACHER, dtype=torch.bfloat16),
+        teacher_model=AutoModelForCausalLM.from_pretrained(TEACHER, dtype=torch.bfloat16 if bf16 else torch.float32),
         args=settings,
         train_dataset=Dataset.from_list(data),
         processing_class=AutoTokenizer.from_pretrained(STUDENT),
@@ -65,7 +65,7 @@ def run_trl(method, rows, folder):
     return seconds
 
 
-def run_tutee(method, rows, folder, others):
+def run_tutee(method, rows, folder, others, precision):
     import tutee
 
     own = {"loss": "forward-kl"} if method == "word" else {"on_policy": 1, "max_new_tokens": NEW_TOKENS}
@@ -84,6 +84,8 @@ def run_tutee(method, rows, folder, others):
         temperature=1,
         control=False,
         generations=0,
+        precision=precision,
+        teacher_precision="auto" if precision == "bf16" else precision,
         cache_dir=folder / "cache",
         out=folder / "tutee",
         overwrite=True,
@@ -120,14 +122,16 @@ def main():
     arguments = parser(__doc__, "GSM8K's train.jsonl and test.jsonl")
     arguments.add_argument("method", choices=["word", "on-policy"])
     arguments.add_argument("--steps", type=int, default=24)
+    arguments.add_argument("--precision", choices=["bf16", "fp32"], default="bf16", help="Of both tools.")
     arguments.add_argument("--only", nargs=2, metavar=("TOOL", "FOLDER"), help="One run, in this process.")
     given = arguments.parse_args()
     rows, test = read_jsonl(given.data / "train.jsonl")[: given.steps * BATCH], read_jsonl(given.data / "test.jsonl")
     if given.only:
         tool, folder = given.only[0], Path(given.only[1])
-        seconds = (
-            run_trl(given.method, rows, folder) if tool == "trl" else run_tutee(given.method, rows, folder, test[-2:])
-        )
+        if tool == "trl":
+            seconds = run_trl(given.method, rows, folder, given.precision == "bf16")
+        else:
+            seconds = run_tutee(given.method, rows, folder, test[-2:], given.precision)
         print(json.dumps([seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20]))
         return
     runs = {"TRL": "trl", "Tutee": "tutee"} | ({"Tutee, cached": "tutee"} if given.method == "word" else {})

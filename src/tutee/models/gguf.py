@@ -64,6 +64,7 @@ def write(model: LanguageModel, path: Path, int8: bool) -> None:
         values = parameter.detach().float().cpu()
         values = values.unflatten(0, (heads, 2, -1)).transpose(1, 2).flatten(0, 2) if heads else values
         kind = kinds.F32 if values.ndim == 1 else kinds.Q8_0 if int8 and not values.shape[1] % 32 else kinds.F16
+        values = values.half() if kind == kinds.F16 else values  # far faster than numpy's cast
         with np.errstate(over="ignore"):
             writer.add_tensor(name, gguf.quantize(values.numpy(), kind), raw_dtype=kind)
     if model.model.config.rope_parameters["rope_type"] == "llama3":
@@ -85,7 +86,8 @@ def read_back(model: LanguageModel, path: Path) -> None:
 
     stored = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
     for name, parameter, heads in _tensors(model):
-        values = torch.tensor(gguf.dequantize(stored[name].data, stored[name].tensor_type))
+        data, kind = stored[name].data, stored[name].tensor_type
+        values = torch.tensor(gguf.dequantize(data, kind) if data.dtype == np.uint8 else data)
         values = values.unflatten(0, (heads, -1, 2)).transpose(1, 2).flatten(0, 2) if heads else values
         parameter.data = values.to(parameter)
 
