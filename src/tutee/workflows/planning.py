@@ -177,7 +177,7 @@ class Plan:
         if scene.task == case.IMAGE and not options.views and any(teacher.paid for teacher in scene.teachers):
             options = options.replace(views=1)
         if self.truncated is None:
-            self.truncated = scene.count_truncated(self.student, *scene.teachers)
+            self.truncated = scene.count_truncated(*scene.teachers, *[self.student] * (not self.cut))
         count = options.mixtures
         if count is None:
             # A stated length is part of a stated recipe, and a callable may charge for every row.
