@@ -37,7 +37,8 @@ def serving(path):
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]
     command = [os.environ["LLAMA_SERVER"], "-m", path, "--host", "127.0.0.1", "--port", str(port), "--offline"]
-    with subprocess.Popen([*command, "-c", "4096", "-np", "4", "-t", "2"]) as process:
+    # Anthropic's protocol sends no temperature, so the server's own must be greedy.
+    with subprocess.Popen([*command, "-c", "4096", "-np", "4", "-t", "2", "--temp", "0"]) as process:
         try:
             for _ in range(600):
                 assert process.poll() is None
