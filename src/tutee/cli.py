@@ -85,9 +85,8 @@ def predict(model: str, **values: Any) -> None:
     """
     rows = tutee.predict(model, **given(values))
     sys.stdout.flush()
-    sys.stdout.buffer.writelines(
-        json_line(row).encode() for row in rows
-    )  # JSON is UTF-8, whatever the console's code page
+    # JSON is UTF-8, whatever the console's code page.
+    sys.stdout.buffer.writelines(json_line(row).encode() for row in rows)
 
 
 @takes(options.EvaluateOptions)

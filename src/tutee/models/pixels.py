@@ -53,7 +53,7 @@ class Look:
         return found.shape == expected.shape and bool(((found - expected).abs() <= 1.5 * self.scale.abs()).all())
 
     def _resized(self, image: Image.Image, box: Box | None, mirrored: bool) -> Image.Image:
-        """In as few channels as it can be."""
+        """The resizing is done in grey if the image or the model is."""
         image = image.convert("L") if image.mode != self.mode == "L" else image
         image = image.resize(self.size, self.resample, box)
         image = image if image.mode == self.mode else image.convert(self.mode)

@@ -85,11 +85,18 @@ def gather(chunks: Iterable[Chunk]) -> np.ndarray:
     return np.concatenate(logits)[np.argsort(np.concatenate(positions))]
 
 
+def answering(label: str, inputs: Inputs, rows: np.ndarray) -> AbstractContextManager[Callable[[int], None]]:
+    """A progress bar over the answers to these rows."""
+    counts = inputs.answer_counts()
+    return (
+        progress.bar(label, len(rows)) if counts is None else progress.bar(f"{label} (words)", int(counts[rows].sum()))
+    )
+
+
 def all_outputs(model: Predictor, inputs: Inputs) -> np.ndarray:
     """In fp32, with a progress bar."""
-    chunks, counts = [], inputs.answer_counts()
-    label, total = (model.name, len(inputs)) if counts is None else (f"{model.name} (words)", int(counts.sum()))
-    with progress.bar(f"Running {label}", total) as advance:
+    chunks = []
+    with answering(f"Running {model.name}", inputs, np.arange(len(inputs))) as advance:
         for chunk in model.chunks(inputs):
             chunks.append(chunk)
             advance(len(chunk[0]))

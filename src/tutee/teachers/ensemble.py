@@ -11,7 +11,7 @@ from tutee import files, processes, progress
 from tutee.data.inputs import Inputs
 from tutee.data.labels import class_order
 from tutee.errors import TuteeError
-from tutee.models.predictor import Chunk, Predictor
+from tutee.models.predictor import Chunk, Predictor, answering
 from tutee.teachers.cache import Cache
 
 SAMPLE_ROWS, SPOT_CHECK_ROWS = 48, 16
@@ -105,7 +105,6 @@ class CachedTeacher:
                 yield np.concatenate([part for part, _ in done]), np.concatenate([part for _, part in done])
 
     def _compute(self, inputs: Inputs, keys: np.ndarray, rows: np.ndarray) -> None:
-        counts = inputs.answer_counts()
         unsaved: list[Chunk] = []
         saved_at, width = time.monotonic(), self.cache.width()
 
@@ -119,10 +118,7 @@ class CachedTeacher:
                 unsaved.clear()
 
         try:
-            with progress.bar(
-                f"Asking {self.model.name}{' (words)' * (counts is not None)}",
-                len(rows) if counts is None else int(counts[rows].sum()),
-            ) as advance:
+            with answering(f"Asking {self.model.name}", inputs, rows) as advance:
                 for own, logits in self._chunks(inputs, keys, rows, advance):
                     if (width := width or logits.shape[1]) != logits.shape[1]:
                         raise TuteeError(

@@ -40,7 +40,6 @@ class Lesson(Teaching):
 
     @property
     def transfer_rows(self) -> np.ndarray:
-
         return np.concatenate([self.split.train, np.arange(-(self.options.mixtures or 0), 0) + len(self.labels)])
 
     def targets(self, teacher_weight: float) -> Targets:

@@ -74,9 +74,10 @@ def _answers(options: PredictOptions) -> list[dict[str, Any]]:
         if getattr(scene.model, "gives_vectors", False):
             return [{"embedding": row} for row in all_outputs(scene.models[0], scene.rows.inputs).tolist()]
         logits = model_logits(scene)
-        unsure = confidences(logits, scene.multi_label) < (threshold or 0)
         if scene.teachers:
-            least_sure = np.argsort(confidences(logits, scene.multi_label), kind="stable")[: unsure.sum()]
+            sure = confidences(logits, scene.multi_label)
+            unsure = sure < (threshold or 0)
+            least_sure = np.argsort(sure, kind="stable")[: unsure.sum()]
             unsure[least_sure] = scene.answered(least_sure)
             progress.say(f"The teacher answers {counted(int(unsure.sum()), 'row')} of {len(unsure):,}.")
             for sentence in filter(

@@ -1,4 +1,4 @@
-"""The split of a run's rows, as every kind of training makes it."""
+"""The roles of a run's rows, and the split that classifiers and encoders make of them."""
 
 from collections.abc import Callable
 
